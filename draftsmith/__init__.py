@@ -1,0 +1,1 @@
+"""Train speculative-decoding draft models that vLLM and SGLang serve."""

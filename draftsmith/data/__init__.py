@@ -1,0 +1,1 @@
+"""Chats, to tokens and loss masks, to the schedule, to packs."""

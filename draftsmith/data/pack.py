@@ -1,0 +1,38 @@
+"""Samples laid end to end with no padding, and the target's states for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pack:
+    samples: np.ndarray  # [documents] index of each in the corpus
+    lengths: np.ndarray  # [documents]
+    tokens: np.ndarray  # [rows] int64
+    mask: np.ndarray  # [rows] bool: the token is itself the assistant's output
+
+    @classmethod
+    def of(cls, samples: Sequence[int], tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> "Pack":
+        lengths = np.array([len(document) for document in tokens])
+        return cls(
+            np.asarray(samples), lengths, np.concatenate(tokens).astype(np.int64), np.concatenate(masks) != 0
+        )
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)
+
+
+@dataclass(frozen=True)
+class Features:
+    """Row t belongs to token t: nothing is shifted."""
+
+    aux: Tensor  # [rows, aux layers * width], shallowest first
+    final: Tensor | None  # [rows, width], after the final norm; None if the loss needs no teacher

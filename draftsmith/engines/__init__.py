@@ -1,0 +1,1 @@
+"""The target model: its hidden states, and its own answers."""

@@ -1,0 +1,1 @@
+"""Lossless speculative decoding, to measure what a draft is worth."""

@@ -1,0 +1,1 @@
+"""The drafts, their layers, attention and losses."""

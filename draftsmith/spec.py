@@ -1,0 +1,68 @@
+"""What is known of the target from its config alone, and which of its states a draft reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from draftsmith.errors import UserError
+from draftsmith.recipe import TargetSection
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    config: Any  # the language model's transformers config, out of any multimodal wrapper
+    dtype: torch.dtype
+
+    @property
+    def layers(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+
+@dataclass(frozen=True)
+class CaptureSpec:
+    """Layers are boundaries: b is the state entering decoder layer b, within 1..layers-1, ascending."""
+
+    target: TargetInfo
+    aux_layers: tuple[int, ...]
+
+
+def read_target(section: TargetSection) -> TargetInfo:
+    try:
+        config = AutoConfig.from_pretrained(section.model, trust_remote_code=section.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read the target '{section.model}'. Give a Hub id, or a folder with a config.json; "
+            f"a model with its own code needs target.trust_remote_code=true.\n{error}"
+        ) from None
+    text = config.get_text_config(decoder=True)
+    if section.dtype != "auto":
+        dtype = getattr(torch, section.dtype)
+    elif torch.cuda.is_available():
+        dtype = text.dtype or config.dtype or torch.bfloat16
+    else:
+        is_bf16 = (text.dtype or config.dtype) == torch.bfloat16
+        dtype = torch.bfloat16 if is_bf16 and has_fast_bf16() else torch.float32
+    return TargetInfo(section.model, text, dtype)
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def has_fast_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
