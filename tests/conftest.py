@@ -1,0 +1,27 @@
+import os
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+import torch
+
+from tests import tiny
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """The folder of a random six-layer Llama with a byte-level tokenizer and a ChatML template."""
+    return str(tiny.save_target(tmp_path_factory.mktemp("target")))
