@@ -1,0 +1,122 @@
+"""Writes a corpus's files, holding a few bytes a sample in memory.
+
+tokens.bin (int32) and mask.bin (bool) hold the samples end to end. lengths.bin (int32) and held_out.bin
+(bool) have an entry per sample. corpus.json has the version, fingerprint and summary.
+"""
+
+import hashlib
+import json
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from draftsmith.data.show import describe_dropped
+from draftsmith.data.sources import count_bytes, read_rows
+from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
+from draftsmith.errors import UserError
+from draftsmith.recipe import DataSection
+
+VERSION = 1
+PLACES_SHOWN = 3
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
+TYPICAL_ROW_BYTES = 4096
+
+
+def build(folder: Path, data: DataSection, tokeniser: RowTokeniser) -> None:
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "mask.bin").open("wb") as mask,
+        (folder / "dropped.jsonl").open("w", encoding="utf-8") as dropped,
+    ):
+        writer = _Writer(tokens, mask, dropped)
+        writer.add(data.train, _tokenise(tokeniser, data.train, data.max_rows))
+        train_rows = len(writer.keys)
+        if data.validation:
+            writer.add(data.validation, _tokenise(tokeniser, data.validation, None))
+            held_out_rows = np.arange(len(writer.keys)) >= train_rows
+        else:
+            held_out_rows = _hold_out(np.array(writer.keys), data.validation_fraction)
+        for file in (tokens, mask):
+            file.flush()
+            os.fsync(file.fileno())
+    held_out = np.repeat(held_out_rows, writer.samples_per_row)
+    (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
+    (folder / "held_out.bin").write_bytes(held_out.tobytes())
+    writer.digest.update(writer.lengths.tobytes() + held_out.tobytes())
+    summary = writer.summary | {"validation_samples": int(held_out.sum())}
+    header = {"version": VERSION, "fingerprint": writer.digest.hexdigest()[:16], "summary": summary}
+    (folder / "corpus.json").write_text(json.dumps(header, indent=1), "utf-8")
+
+
+def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None) -> Iterator[Tokenised]:
+    size = count_bytes(sources)
+    workers = count_workers(min(size, max_rows * TYPICAL_ROW_BYTES) if max_rows else size)
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("Tokenising: {task.completed:,} rows"), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+        for count, row in enumerate(tokenise(tokeniser, read_rows(sources, max_rows), workers)):
+            if count % 100 == 0:
+                progress.update(task, completed=count)
+            yield row
+
+
+def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:
+    """The rows with the smallest keys. Chats that open alike are not parted, if enough others differ."""
+    count = round(len(keys) * (HELD_OUT_SHARE if fraction is None else fraction))
+    count = min(count, MOST_HELD_OUT) if fraction is None else max(count, int(fraction > 0))
+    count = min(count, len(keys) - 1)
+    order = keys.argsort(kind="stable")
+    held_out = keys < keys[order[count]]
+    if held_out.sum() < count / 2:
+        held_out[order[:count]] = True
+    return held_out
+
+
+class _Writer:
+    def __init__(self, tokens: IO[bytes], mask: IO[bytes], dropped: IO[str]) -> None:
+        self.tokens, self.mask, self.dropped = tokens, mask, dropped
+        self.lengths, self.samples_per_row, self.keys = array("i"), array("i"), array("q")
+        self.digest = hashlib.sha256()
+        counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
+        self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": {}}
+
+    def add(self, sources: list[str], rows: Iterable[Tokenised]) -> None:
+        before = len(self.keys)
+        for row in rows:
+            self.summary["rows"] += 1
+            if row.problem:
+                self._drop(f"{row.source}:{row.number}", row.problem.reason, row.problem.detail)
+            else:
+                self._keep(row)
+        if len(self.keys) == before:
+            reasons = describe_dropped(self.summary) or ["  There are no rows."]
+            raise UserError("\n".join([f"No usable row in {', '.join(sources)}.", *reasons]))
+
+    def _keep(self, row: Tokenised) -> None:
+        self.keys.append(row.key)
+        self.samples_per_row.append(len(row.samples))
+        self.summary["cut"] += row.is_cut
+        self.summary["without_tool_calls"] += row.loses_calls
+        for tokens, mask in row.samples:
+            for file, values in ((self.tokens, tokens.tobytes()), (self.mask, mask.tobytes())):
+                file.write(values)
+                self.digest.update(values)
+            self.lengths.append(len(tokens))
+            self.summary["samples"] += 1
+            self.summary["tokens"] += len(tokens)
+            self.summary["supervised_tokens"] += int(np.count_nonzero(mask))
+
+    def _drop(self, place: str, reason: str, detail: str) -> None:
+        self.dropped.write(json.dumps({"place": place, "reason": reason, "detail": detail}) + "\n")
+        self.summary["dropped"] += 1
+        entry = self.summary["reasons"].setdefault(reason, {"count": 0, "places": [], "detail": detail})
+        entry["count"] += 1
+        if len(entry["places"]) < PLACES_SHOWN:
+            entry["places"].append(place)

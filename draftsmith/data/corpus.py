@@ -1,0 +1,123 @@
+"""The tokenised data: built once, cached under a hash of all that shaped it, and memory-mapped."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from draftsmith.data.build import VERSION, build
+from draftsmith.data.pack import Pack
+from draftsmith.data.sources import identify
+from draftsmith.data.tokenise import RowTokeniser
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+COUNTING_TOKENS = 1 << 20
+
+
+class Corpus:
+    """Raises OSError, ValueError or KeyError if the folder is not a whole cache of this version."""
+
+    def __init__(self, folder: Path) -> None:
+        header = json.loads((folder / "corpus.json").read_text("utf-8"))
+        if header["version"] != VERSION:
+            raise ValueError(f"version {header['version']} is not {VERSION}")
+        self.fingerprint: str = header["fingerprint"]
+        self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl")}
+        self.lengths = np.fromfile(folder / "lengths.bin", np.int32).astype(np.int64)
+        self._held_out = np.fromfile(folder / "held_out.bin", bool)
+        self.train, self.validation = np.flatnonzero(~self._held_out), np.flatnonzero(self._held_out)
+        self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
+        self._tokens = np.asarray(np.memmap(folder / "tokens.bin", np.int32, "r"))
+        self._mask = np.asarray(np.memmap(folder / "mask.bin", bool, "r"))
+        if not (
+            len(self.lengths) == len(self._held_out) == self.summary["samples"]
+            and len(self._tokens) == len(self._mask) == self._starts[-1]
+        ):
+            raise ValueError("a file is cut short")
+
+    def tokens(self, index: int) -> np.ndarray:
+        return self._tokens[self._starts[index] : self._starts[index + 1]].astype(np.int64)
+
+    def mask(self, index: int) -> np.ndarray:
+        """True where the token is itself the assistant's output."""
+        return self._mask[self._starts[index] : self._starts[index + 1]].copy()
+
+    def pack(self, indices: Sequence[int]) -> Pack:
+        return Pack.of(indices, [self.tokens(i) for i in indices], [self.mask(i) for i in indices])
+
+    def token_counts(self, vocab_size: int) -> np.ndarray:
+        """How often each token is supervised in the train part."""
+        counts = np.zeros(vocab_size, np.int64)
+        for start in range(0, len(self._tokens), COUNTING_TOKENS):
+            at = start + np.flatnonzero(self._mask[start : start + COUNTING_TOKENS])
+            samples = np.searchsorted(self._starts, at, side="right") - 1
+            counts += np.bincount(self._tokens[at[~self._held_out[samples]]], minlength=vocab_size)
+        return counts
+
+
+def prepare(recipe: Recipe) -> Corpus:
+    """Open the recipe's corpus. If there is none yet, one caller builds it while any others wait."""
+    data = recipe.data
+    if data.regenerate:
+        if not recipe.regenerated_file.exists():
+            raise UserError(
+                f"{recipe.regenerated_file} does not exist yet. Run `draftsmith regenerate` first."
+            )
+        data = data.model_copy(update={"train": [str(recipe.regenerated_file)], "max_rows": None})
+    content = [identify(data.train), identify(data.validation)]
+    tokeniser = RowTokeniser(recipe)
+    key = [VERSION, content, data.max_length, data.max_rows, data.validation_fraction, _identify(tokeniser)]
+    name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    folder = (data.cache_dir or recipe.output_dir / "tokens") / name
+    if corpus := _open(folder):
+        return corpus
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if corpus := _open(folder):
+                return corpus
+            if folder.exists():
+                logger.warning("The token cache %s is damaged, and is being built again.", folder)
+                shutil.rmtree(folder)
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial, data, tokeniser)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return Corpus(folder)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write tokens to {folder.parent}: {error.strerror}. Mend that, or set data.cache_dir."
+        ) from None
+
+
+def _open(folder: Path) -> Corpus | None:
+    try:
+        return Corpus(folder)
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _identify(tokeniser: RowTokeniser) -> list:
+    """All that turns a row into tokens, except the date: a template that reads it keeps its cache."""
+    template, tokenizer = tokeniser.template, tokeniser.template.tokenizer
+    return [
+        template.renderer.text or tokenizer.chat_template,
+        template.renderer.options,
+        sorted(template.stop_ids),
+        tokenizer.special_tokens_map,
+        tokenizer.split_special_tokens,
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else template.vocabulary_id,
+        tokeniser.vocab_size,
+    ]

@@ -1,0 +1,61 @@
+"""What `prepare` prints."""
+
+import itertools
+import re
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from draftsmith.data.corpus import Corpus
+
+# Characters that a terminal would act on, or that cannot be written.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def print_summary(corpus: "Corpus") -> None:
+    summary = corpus.summary
+    lines = [
+        f"{summary['samples']:,} samples ({len(corpus.validation):,} for validation) "
+        f"from {summary['rows'] - summary['dropped']:,} of {summary['rows']:,} rows: "
+        f"{summary['tokens']:,} tokens, {summary['supervised_tokens']:,} supervised."
+    ]
+    if summary["cut"]:
+        lines.append(f"Rows cut at data.max_length: {summary['cut']:,}.")
+    if summary["without_tool_calls"]:
+        lines.append(
+            f"Rows whose tool calls the chat template leaves out: {summary['without_tool_calls']:,}."
+        )
+    if summary["dropped"]:
+        lines.append(f"Rows dropped: {summary['dropped']:,}, all listed in {summary['dropped_file']}")
+    Console(soft_wrap=True).print(Text(_printable("\n".join(lines + describe_dropped(summary)))))
+
+
+def describe_dropped(summary: dict) -> list[str]:
+    lines = []
+    for reason, entry in sorted(summary["reasons"].items(), key=lambda item: -item[1]["count"]):
+        first, *others = entry["places"]
+        places = [f"{first} ({entry['detail']})" if entry["detail"] else first, *others]
+        places += ["..."] * (entry["count"] > len(places))
+        lines.append(_printable(f"  {entry['count']:,} x {reason}: {', '.join(places)}"))
+    return lines
+
+
+def print_samples(corpus: "Corpus", tokenizer: Any, count: int) -> None:
+    """Samples spread evenly over the corpus. Supervised tokens are green, and within ⟦ ⟧."""
+    console = Console(soft_wrap=True)
+    total = len(corpus.lengths)
+    count = min(count, total)
+    for index in (step * total // count for step in range(count)):
+        tokens, mask = corpus.tokens(index), corpus.mask(index)
+        text = Text()
+        text.append(f"\nSample {index}: {len(tokens):,} tokens, {mask.sum():,} ⟦supervised⟧\n", "bold")
+        for is_supervised, run in itertools.groupby(zip(mask, tokens, strict=True), lambda pair: pair[0]):
+            piece = _printable(tokenizer.decode([int(token) for _, token in run]))
+            text.append(f"⟦{piece}⟧" if is_supervised else piece, "green" if is_supervised else None)
+        console.print(text)
+
+
+def _printable(text: str) -> str:
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,138 @@
+"""Prompts and loss masks from the tokenizer's own chat template."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+
+from draftsmith.data.answers import Renderer
+from draftsmith.data.rows import Chat, UnusableRow
+from draftsmith.errors import UserError
+from draftsmith.recipe import TargetSection
+from draftsmith.spec import read_target
+
+
+@dataclass
+class Sample:
+    tokens: list[int]
+    mask: list[bool]  # the token is itself the assistant's output
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_file: Path | None = None,
+        options: dict | None = None,
+        stop_ids: Iterable[int] = (),
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.stop_ids: set[int] = {*stop_ids, tokenizer.eos_token_id} - {None}
+        try:
+            text = Path(template_file).read_text("utf-8-sig") if template_file else None
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read data.chat_template {template_file}: {error}") from None
+        self.renderer = Renderer(tokenizer, text, options or {}, self.stop_ids)
+        self._encode_piece = lru_cache(maxsize=1024)(self._encode_whole)
+
+    @cached_property
+    def vocabulary_id(self) -> str:
+        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    def prompt(self, messages: list[dict], tools: list | None = None) -> list[int]:
+        """The ids that a server builds for the next answer."""
+        return self._encode(self.renderer.prompt(self.renderer.adapt(messages), tools))
+
+    def samples(self, chat: Chat, max_length: int | None = None) -> list[Sample]:
+        """Every answer after its own prompt. Turns share a sample while each prompt extends the one before.
+
+        `max_length` cuts nothing here. It saves the work on turns that would begin past it.
+        """
+        messages = self.renderer.adapt(chat.messages)
+        samples: list[Sample] = []
+        for turn, message in enumerate(chat.messages):
+            if message["role"] != "assistant" or turn == 0:
+                continue
+            if message["content"] is None:
+                break
+            generated = "token_ids" in message and chat.vocabulary_id == self.vocabulary_id
+            if not (generated or self.renderer.has_output(message)):
+                continue
+            text = self.renderer.prompt(messages[:turn], chat.tools)
+            prompt = self._encode(text)
+            if generated:
+                answer = message["token_ids"]
+            else:
+                answer_text = self.renderer.answer(text, messages[: turn + 1], chat.tools)
+                answer = self._encode_after(text, prompt, answer_text)
+
+            extends = samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
+            mask = samples.pop().mask if extends else []
+            mask += [False] * (len(prompt) - len(mask)) + [True] * len(answer)
+            samples.append(Sample(prompt + answer, mask))
+            # After a tool's result the prompt may yet shrink, when the next user turn drops the reasoning.
+            if max_length and len(prompt) >= max_length and messages[turn - 1]["role"] == "user":
+                break
+        if not samples:
+            raise UnusableRow("no answer to train on; data.regenerate=true has the target write them")
+        return samples
+
+    def _encode_after(self, text: str, prompt: list[int], answer: str) -> list[int]:
+        # In context, since some tokenizers add a space at the start of a text.
+        joined = self._encode(text + answer)
+        if joined[: len(prompt)] == prompt:
+            return joined[len(prompt) :]
+        # A token spans the seam. A server's prompt is fixed before the answer starts, so split it.
+        after_newline, newline = self._encode("\n" + answer), self._encode("\n")
+        if after_newline[: len(newline)] == newline:
+            return after_newline[len(newline) :]
+        return self._encode(answer)
+
+    def _encode(self, text: str) -> list[int]:
+        """No token spans a role marker, so each turn is tokenised once, however many prompts repeat it."""
+        ids: list[int] = []
+        for piece in self._before_marker.split(text):
+            ids += self._encode_piece(piece)
+        return ids
+
+    def _encode_whole(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @cached_property
+    def _before_marker(self) -> re.Pattern:
+        added = self.tokenizer.added_tokens_decoder.values()
+        markers = [
+            re.escape(token.content)
+            for token in added
+            if token.special
+            and token.content in self.renderer.example
+            and not (token.lstrip or token.single_word or token.normalized)  # these depend on what precedes
+            and sum(token.content in other.content for other in added) == 1
+        ]
+        is_safe = markers and self.tokenizer.is_fast and not self.tokenizer.split_special_tokens
+        return re.compile(f"(?={'|'.join(markers)})" if is_safe else "(?!)")
+
+
+def load_tokenizer(target: TargetSection) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer of the target '{target.model}': {error}") from None
+
+
+def load_template(
+    target: TargetSection, template_file: Path | None = None, options: dict | None = None
+) -> ChatTemplate:
+    ends = [getattr(read_target(target).config, "eos_token_id", None)]
+    with suppress(OSError):  # not every model has a generation config
+        ends.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
+    stop_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    return ChatTemplate(load_tokenizer(target), template_file, options, stop_ids)

@@ -1,0 +1,134 @@
+"""Rows to samples that fit the limits, in one process or several."""
+
+import hashlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from draftsmith.data.rows import Chat, Text, UnusableRow, parse_row
+from draftsmith.data.sources import Row
+from draftsmith.data.template import ChatTemplate, Sample, load_template
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+from draftsmith.spec import read_target
+
+BATCH_ROWS = 64
+MAX_WORKERS = 16
+# A worker spends seconds on imports, so it is started only for this much input.
+BYTES_PER_WORKER = 32 << 20
+
+
+@dataclass
+class Tokenised:
+    """One row's samples, or why it has none."""
+
+    source: str
+    number: int
+    samples: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # int32 tokens, bool mask
+    key: int = 0  # a hash of the row's opening, which decides its side of the split
+    is_cut: bool = False
+    loses_calls: bool = False
+    problem: UnusableRow | None = None
+
+
+class RowTokeniser:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.template: ChatTemplate = load_template(
+            recipe.target, recipe.data.chat_template, recipe.data.template_options
+        )
+        self.vocab_size = read_target(recipe.target).vocab_size
+
+    def __call__(self, row: Row) -> Tokenised:
+        result = Tokenised(row.source, row.number)
+        limit = self.recipe.data.max_length
+        try:
+            parsed = parse_row(row.value)
+            opening: object
+            if isinstance(parsed, Chat):
+                samples = self.template.samples(parsed, limit)
+                opening = next(message["content"] for message in parsed.messages if message["role"] == "user")
+                has_calls = any("tool_calls" in message for message in parsed.messages)
+                result.loses_calls = has_calls and not self.template.renderer.renders_calls
+            elif isinstance(parsed, Text):
+                ids = self.template.tokenizer.encode(parsed.text, verbose=False)
+                samples, opening = [Sample(ids, [True] * len(ids))], parsed.text
+            else:
+                samples, opening = [Sample(parsed.ids, parsed.mask)], parsed.ids
+            result.key = int.from_bytes(hashlib.sha256(str(opening).encode()).digest()[:7])
+            result.is_cut = any(True in sample.mask[limit:] for sample in samples)
+            result.samples = [fitted for sample in samples if (fitted := self._fit(sample, limit))]
+            if not result.samples and result.is_cut:
+                raise UnusableRow("no answer is left within data.max_length")
+            if not result.samples:
+                raise UnusableRow("fewer than two supervised tokens in a row")
+        except UnusableRow as problem:
+            result.problem = problem
+        return result
+
+    def _fit(self, sample: Sample, limit: int) -> tuple[np.ndarray, np.ndarray] | None:
+        if sample.tokens and (min(sample.tokens) < 0 or max(sample.tokens) >= self.vocab_size):
+            raise UnusableRow(
+                "token ids outside the target's vocabulary", f"it has {self.vocab_size} entries"
+            )
+        mask = bytes(sample.mask[:limit]).rstrip(b"\0")
+        # A draft starts from one supervised token, with a target state before it, and predicts the next.
+        if b"\1\1" not in mask[1:]:
+            return None
+        return np.array(sample.tokens[: len(mask)], np.int32), np.frombuffer(mask, bool)
+
+
+def count_workers(input_bytes: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, MAX_WORKERS, input_bytes // BYTES_PER_WORKER))
+
+
+def tokenise(tokeniser: RowTokeniser, rows: Iterable[Row], workers: int) -> Iterator[Tokenised]:
+    """In the rows' order, whatever the number of workers."""
+    if workers == 1:
+        yield from map(tokeniser, rows)
+        return
+    # Spawned, because a fork would copy the locks that torch's and the tokenizer's threads hold.
+    context = multiprocessing.get_context("spawn")
+    rows = iter(rows)
+    pending: deque[Future] = deque()
+    try:
+        with ProcessPoolExecutor(workers, context, _start_worker, (tokeniser.recipe,)) as pool:
+            while batch := list(itertools.islice(rows, BATCH_ROWS)):
+                pending.append(pool.submit(_tokenise_batch, batch))
+                if len(pending) > 4 * workers:
+                    yield from pending.popleft().result()
+            for future in pending:
+                yield from future.result()
+    except BrokenProcessPool:
+        raise UserError(
+            "A tokenising process died. Check free memory, and that a script that calls Draftsmith "
+            "does so under `if __name__ == '__main__':`."
+        ) from None
+
+
+_worker: RowTokeniser
+
+
+def _start_worker(recipe: Recipe) -> None:
+    def exit_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    global _worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    _worker = RowTokeniser(recipe)
+
+
+def _tokenise_batch(rows: list[Row]) -> list[Tokenised]:
+    return [_worker(row) for row in rows]
