@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -36,3 +37,9 @@ class Features:
 
     aux: Tensor  # [rows, aux layers * width], shallowest first
     final: Tensor | None  # [rows, width], after the final norm; None if the loss needs no teacher
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy without making the host wait for the GPU."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,89 @@
+"""The one attention primitive: a range of context keys and a few private keys, in one softmax."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import to_device
+from draftsmith.models import kernels
+from draftsmith.models.compiler import compiled, is_compilation_on, widen
+
+
+class Places:
+    """Where queries stand. Place n follows the context rows from starts[n], where its document
+    begins, up to stops[n]. A round's place stops at its anchor."""
+
+    def __init__(
+        self, starts: np.ndarray, stops: np.ndarray, context_rows: int, device: torch.device
+    ) -> None:
+        self.starts, self.stops, self.context_rows, self.device = starts, stops, context_rows, device
+        self._kernels: dict[tuple, kernels.Kernel] = {}
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return to_device(self.stops - self.starts, self.device)
+
+    @cached_property
+    def last_rows(self) -> Tensor:
+        return to_device(self.stops - 1, self.device)
+
+    def kernel(self, window: int | None, offsets: range) -> kernels.Kernel:
+        """For one query per place and offset, standing at the place's position plus that offset."""
+        key = (window, offsets) if window else (len(offsets),)
+        if key not in self._kernels:
+            starts, stops = self.starts.repeat(len(offsets)), self.stops.repeat(len(offsets))
+            if window:
+                starts = np.maximum(starts, stops + np.tile(offsets, len(self.stops)) - window + 1)
+            self._kernels[key] = choose_kernel(starts, stops, self.context_rows, self.device)
+        return self._kernels[key]
+
+
+def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:
+    if device.type == "cpu":
+        return kernels.Blockwise(starts, stops)
+    return (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
+
+
+def attend(
+    queries: Tensor,
+    context: tuple[Tensor, Tensor],
+    kernel: kernels.Kernel,
+    private: tuple[Tensor, Tensor] | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """Queries are [places * slots, heads, head_dim]; private keys and values, seen only from their own
+    place, are [places, count, kv heads, head_dim]. If causal, slot j sees the private keys up to j."""
+    output, lse = kernel(queries, *context)
+    if private is not None:
+        by_place = [tensor.unflatten(0, (len(private[0]), -1)) for tensor in (queries, output, lse)]
+        output = _merge_private(*by_place, *private, causal)
+    return output.reshape(len(queries), -1)
+
+
+@compiled
+def _merge_private(
+    queries: Tensor, output: Tensor, lse: Tensor, keys: Tensor, values: Tensor, causal: bool
+) -> Tensor:
+    slots, kv_heads = queries.shape[1], keys.shape[2]
+
+    def grouped(tensor: Tensor) -> Tensor:  # -> [places, kv heads, slots * heads per kv head, last]
+        return widen(tensor.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3))
+
+    scores = _product(grouped(queries), widen(keys).permute(0, 2, 3, 1)) * queries.shape[-1] ** -0.5
+    if causal:
+        slot = torch.arange(slots, device=scores.device)
+        is_ahead = slot > slot.repeat_interleave(scores.shape[2] // slots)[:, None]
+        scores = scores.masked_fill(is_ahead, -torch.inf)
+    # The whole context counts as one more key, whose score is its log-sum-exp.
+    shares = torch.cat([grouped(lse[..., None]), scores], -1).softmax(-1)
+    context_share, private_shares = shares.split([1, keys.shape[1]], -1)
+    merged = _product(private_shares, widen(values).transpose(1, 2)).addcmul(context_share, grouped(output))
+    return merged.to(queries.dtype).unflatten(2, (slots, -1)).transpose(1, 2).flatten(2, 3)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and left.shape[-2] <= 16:  # too thin for a matrix kernel; fuse it
+        return (left[..., None] * right[..., None, :, :]).sum(-2)
+    return left @ right

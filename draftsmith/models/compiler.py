@@ -1,0 +1,52 @@
+"""Small compiled regions around plain matrix products."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_is_enabled = False
+
+
+def set_compilation(enabled: bool) -> None:
+    """Training on a GPU turns this on. Decoding and CPU runs are too short to repay it."""
+    global _is_enabled
+    _is_enabled = enabled
+    if enabled:
+        torch._dynamo.config.recompile_limit = 128  # a variant per width, unroll step and grad mode
+
+
+def is_compilation_on() -> bool:
+    return _is_enabled
+
+
+def compiled(function: Function, *, rows_vary: bool = True) -> Function:
+    """Only the first dimension of each activation may vary, so ragged packs compile once."""
+
+    @functools.cache
+    def build() -> Callable[..., Any]:
+        return torch.compile(function, dynamic=False, fullgraph=True)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if not _is_enabled or torch.compiler.is_compiling():
+            return function(*args)
+        for leaf in tree_leaves(args) if rows_vary else ():
+            if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.dim():
+                torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        return build()(*args)
+
+    return cast(Function, call)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor))
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

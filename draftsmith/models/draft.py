@@ -1,0 +1,129 @@
+"""What every algorithm provides, and the embedding and head that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from draftsmith.models.attention import Places
+from draftsmith.models.compiler import widen
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.layers import RMSNorm
+from draftsmith.models.linear import Linear, project
+from draftsmith.models.losses import Scores
+from draftsmith.models.rotary import Rotary
+from draftsmith.models.rounds import Tile
+from draftsmith.recipe import LossTerm
+from draftsmith.teacher import Teacher
+
+Draw = Callable[[Tensor], Tensor]  # logits over the target's vocabulary -> the drafted token
+
+
+class Context(NamedTuple):
+    """What a draft keeps of the rows that the target has seen."""
+
+    layers: list[tuple[Tensor, Tensor]]  # keys and values, [rows, kv heads, head_dim]
+    states: list[Tensor]  # anything else, a row each
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What an algorithm uses where the recipe is silent."""
+
+    depth: int
+    layers: int
+    terms: dict[LossTerm, float]
+    decay: float
+    options: frozenset[str]  # the keys of the `draft` section that only some algorithms take
+    anchors: int | None = None
+    vocab_size: int | None = None
+    train_head: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+
+
+class Draft(nn.Module, ABC):
+    defaults: ClassVar[Defaults]
+    d2t: Tensor  # pruned vocabularies only: draft id i is target id i + d2t[i]
+
+    def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
+        super().__init__()
+        self.config, self.teacher, self.rotary = config, teacher, Rotary(config)
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self._borrowed_head = teacher.head
+        if config.own_embedding:
+            self.embed_tokens = nn.Embedding(config.vocab_size, config.width).requires_grad_(False)
+        if config.own_head:
+            self.lm_head = Linear(config.width, config.draft_vocab_size)
+        if config.is_pruned:
+            self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
+
+    @abstractmethod
+    def encode(self, aux: Tensor, next_tokens: Tensor, places: Places, past: Context | None) -> Context:
+        """The context of `past` and these rows. Each row's place stops just after it."""
+
+    @abstractmethod
+    def hidden(self, context: Context, tile: Tile) -> Tensor:
+        """The state that each draft of each round gives the head: [rounds, depth, width]."""
+
+    @abstractmethod
+    def propose(self, context: Context, anchor: Tensor, draw: Draw, min_confidence: float = 0.0) -> Tensor:
+        """Draft the tokens that follow `anchor`, the token after the context's last row."""
+
+    def logits(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """Over the draft's vocabulary. `previous` is the token before the one predicted."""
+        return self.head(hidden)
+
+    def refine(self, hidden: Tensor, previous: Tensor, logits: Tensor, scores: Scores) -> Scores:
+        """Add the loss of any further head, and mend the guesses if it changes them."""
+        return scores
+
+    @property
+    def needs_overlap(self) -> bool:
+        """Whether `refine` reads `Scores.overlap`."""
+        return False
+
+    @property
+    def kept_ids(self) -> Tensor | None:
+        if not self.config.is_pruned:
+            return None
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.embed_tokens.weight if self.config.own_embedding else self.teacher.embedding
+        return table[tokens].to(self.norm.weight.dtype)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        if self.config.own_head:
+            return self.lm_head(hidden)
+        if self._borrowed_head.dtype != hidden.dtype:
+            self._borrowed_head = self.teacher.head.to(hidden.dtype)
+        return project(hidden, [self._borrowed_head.detach()])[0]
+
+    def extend(self, context: Context | None, aux: Tensor, next_tokens: Tensor) -> Context:
+        """Decoding: add the rows that the target has just verified."""
+        known = len(context.layers[0][0]) if context else 0
+        stops = known + 1 + np.arange(len(aux))
+        places = Places(np.zeros_like(stops), stops, known + len(aux), aux.device)
+        return self.encode(aux.to(self.norm.weight.dtype), next_tokens, places, context)
+
+    def _next_place(self, context: Context) -> Places:
+        keys = context.layers[0][0]
+        return Places(np.array([0]), np.array([len(keys)]), len(keys), keys.device)
+
+    def _over_target_ids(self, logits: Tensor) -> Tensor:
+        logits, kept = widen(logits), self.kept_ids
+        if kept is None:
+            return logits
+        spread = logits.new_full((*logits.shape[:-1], self.config.vocab_size), -torch.inf)
+        return spread.index_copy_(-1, kept, logits)
+
+
+def append_keys(past: Context | None, layer: int, heads: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    if past is None:
+        return heads["k"], heads["v"]
+    keys, values = past.layers[layer]
+    return torch.cat([keys, heads["k"]]), torch.cat([values, heads["v"]])

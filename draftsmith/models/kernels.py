@@ -1,0 +1,165 @@
+"""Kernels for the context half of attention: query n sees the keys from starts[n] up to stops[n].
+
+Each takes [rows, heads, head_dim] and returns the output with its log-sum-exp, both differentiable.
+No range is empty.
+"""
+
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from draftsmith.data.pack import to_device
+from draftsmith.models.compiler import compiled, wide_dtype, widen
+
+
+class Kernel(Protocol):
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+
+
+def _rows_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor[0].transpose(0, 1) for tensor in tensors]
+
+
+class Blockwise:
+    """The CPU's flash kernel on each block of queries, over just the keys that the block can see."""
+
+    BLOCK = 192
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        new_documents = np.flatnonzero(starts[1:] >= stops[:-1]) + 1
+        self.blocks = []
+        for first, last in pairwise([0, *new_documents, len(starts)]):
+            edges = np.linspace(first, last, -(-(last - first) // self.BLOCK) + 1).astype(int)
+            for rows in map(slice, edges[:-1], edges[1:]):
+                span = np.arange(starts[rows].min(), stops[rows].max())
+                hidden = (span < starts[rows, None]) | (span >= stops[rows, None])
+                self.blocks.append((rows, slice(span[0], span[-1] + 1), torch.from_numpy(hidden)))
+        self._biases: list[Tensor] = []
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self._biases = self._biases or [
+            queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf) for *_, hidden in self.blocks
+        ]
+        blocks = [(rows, span, bias) for (rows, span, _), bias in zip(self.blocks, self._biases, strict=True)]
+        return _BlockwiseFlash.apply(queries, keys, values, blocks)
+
+
+class _BlockwiseFlash(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, blocks: list
+    ) -> tuple[Tensor, Tensor]:
+        output = torch.empty_like(queries)
+        lse = queries.new_empty(queries.shape[:2], dtype=wide_dtype(queries))
+        for rows, span, bias in blocks:
+            inputs = _heads_first(queries[rows], keys[span], values[span])
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=bias)
+            output[rows], lse[rows] = _rows_first(*results)
+        ctx.blocks = blocks
+        ctx.save_for_backward(queries, keys, values, output, lse)
+        return output, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, output, lse = ctx.saved_tensors
+        grad, output = grad.contiguous(), _absorb_lse_gradient(output, grad, lse_grad)
+        queries_grad = torch.empty_like(queries)
+        keys_grad, values_grad = keys.new_zeros((2, *keys.shape), dtype=wide_dtype(keys))
+        for rows, span, bias in ctx.blocks:
+            inputs = _heads_first(
+                grad[rows], queries[rows], keys[span], values[span], output[rows], lse[rows]
+            )
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, 0.0, False, attn_mask=bias
+            )
+            queries_grad[rows], keys_part, values_part = _rows_first(*results)
+            keys_grad[span] += keys_part
+            values_grad[span] += values_part
+        return queries_grad, keys_grad, values_grad, None
+
+
+@compiled
+def _absorb_lse_gradient(output: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
+    """Flash kernels take no gradient for the log-sum-exp. It would be subtracted from <grad, output>,
+    their only use of the output, so move the output along `grad` by that much."""
+    wide = widen(grad)
+    squared = wide.square().sum(-1).clamp_min(torch.finfo(wide.dtype).tiny)
+    return torch.addcmul(widen(output), wide, (lse_grad / squared)[..., None], value=-1).to(output.dtype)
+
+
+class Flex:
+    """FlexAttention, with a block mask worked out on the host. Both lengths are rounded up to a power
+    of two so that few shapes compile; the added blocks are empty, and skipped."""
+
+    BLOCK = 128
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
+        self.lengths = tuple(
+            max(8 * self.BLOCK, 1 << (size - 1).bit_length()) for size in (len(starts), keys)
+        )
+        padding = (0, self.lengths[0] - len(starts))
+        lows = np.pad(starts, padding, constant_values=self.lengths[1]).reshape(-1, self.BLOCK, 1)
+        highs = np.pad(stops, padding).reshape(-1, self.BLOCK, 1)
+        edges = np.arange(0, self.lengths[1], self.BLOCK)
+        touched = (lows.min(1) < edges + self.BLOCK) & (highs.max(1) > edges)
+        full = (lows.max(1) <= edges) & (highs.min(1) >= edges + self.BLOCK)
+        tables = [
+            to_device(table.astype(np.int32), device)[None, None]
+            for blocks in (touched & ~full, full)
+            for table in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
+        ]
+        low, high = (to_device(bound.ravel().astype(np.int32), device) for bound in (lows, highs))
+
+        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key >= low[query]) & (key < high[query])
+
+        self.mask = BlockMask.from_kv_blocks(
+            tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=self.BLOCK, mask_mod=is_visible
+        )
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        rows, span = self.lengths
+        padded = [
+            F.pad(tensor, (0, 0, 0, 0, 0, length - len(tensor)))
+            for tensor, length in ((queries, rows), (keys, span), (values, span))
+        ]
+        output, lse = _flex(padded, self.mask)
+        return output[: len(queries)], lse[: len(queries)]
+
+
+def _flex_rows(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:
+    queries, keys, values = _heads_first(*inputs)
+    output, extras = flex_attention(
+        queries, keys, values, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    assert extras.lse is not None
+    return _rows_first(output, extras.lse)
+
+
+_flex = compiled(_flex_rows, rows_vary=False)
+
+
+class Dense:
+    """Plain products, for the few queries of a decoding round on a GPU."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
+        span = torch.arange(keys, device=device)
+        self.hidden = (span < to_device(starts, device)[:, None]) | (
+            span >= to_device(stops, device)[:, None]
+        )
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        grouped = widen(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+        scores = torch.einsum("nkgd,tkd->nkgt", grouped, widen(keys))
+        scores = scores.masked_fill(self.hidden[:, None, None], -torch.inf)
+        output = torch.einsum("nkgt,tkd->nkgd", scores.softmax(-1).to(values.dtype), values)
+        return output.flatten(1, 2), scores.logsumexp(-1).flatten(1)

@@ -1,0 +1,86 @@
+"""The parts of a decoder layer that every draft shares. States are [rows, width]."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.models.compiler import compiled, widen
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.linear import ALL, Linear, project
+from draftsmith.models.rotary import rotate
+
+
+@compiled
+def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = widen(states)
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)
+
+
+@compiled
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+@compiled
+def _place_heads(
+    heads: Tensor, norm: Tensor | None, eps: float, rotation: Tensor, interleaved: bool
+) -> Tensor:
+    return rotate(heads if norm is None else _rms_norm(heads, norm, eps), rotation, interleaved)
+
+
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, states: Tensor) -> Tensor:
+        return _rms_norm(states, self.weight, self.eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.width, config.intermediate_size)
+        self.up_proj = Linear(config.width, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, config.width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.down_proj(_swiglu(*project(states, [self.gate_proj.weight, self.up_proj.weight])))
+
+
+class AttentionWeights(nn.Module):
+    """The projections around `attention.attend`."""
+
+    def __init__(self, config: DraftConfig, inputs: int) -> None:
+        super().__init__()
+        self.config = config
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.q_proj = Linear(inputs, queries, config.attention_bias)
+        self.k_proj = Linear(inputs, keys, config.attention_bias)
+        self.v_proj = Linear(inputs, keys, config.attention_bias)
+        self.o_proj = Linear(queries, config.width, config.attention_bias)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+
+    def project(self, states: Tensor, names: str, columns: slice = ALL) -> dict[str, Tensor]:
+        """Those of q, k and v that `names` lists, from some of the input columns, with no bias yet."""
+        weights = [getattr(self, f"{name}_proj").weight for name in names]
+        return dict(zip(names, project(states, weights, columns), strict=True))
+
+    def heads(self, projected: dict[str, Tensor], rotation: Tensor) -> dict[str, Tensor]:
+        """Each as [rows, heads, head_dim], ready to attend."""
+        config, result = self.config, {}
+        for name, flat in projected.items():
+            bias = getattr(self, f"{name}_proj").bias
+            heads = (flat if bias is None else flat + bias).unflatten(-1, (-1, config.head_dim))
+            if name != "v":
+                norm = getattr(self, f"{name}_norm").weight if config.qk_norm else None
+                heads = _place_heads(heads, norm, config.norm_eps, rotation, config.interleaved_rope)
+            result[name] = heads
+        return result
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DraftConfig, attention_inputs: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.self_attn = AttentionWeights(config, attention_inputs)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.mlp = MLP(config)

@@ -1,0 +1,67 @@
+"""Matrix products whose weight gradients add up in float32, in place, over tiles and steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.models.compiler import wide_dtype
+
+ALL = slice(None)
+
+
+def gradient_buffer(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad_dtype = wide_dtype(weight)
+        weight.grad = torch.zeros_like(weight, dtype=wide_dtype(weight))
+    return weight.grad
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, columns: slice, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.columns, ctx.weights = columns, weights
+        ctx.save_for_backward(inputs)
+        return tuple(inputs @ weight[:, columns].t() for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,) = ctx.saved_tensors
+        inputs_grad = None
+        for weight, grad in zip(ctx.weights, grads, strict=True):
+            if weight.requires_grad:
+                _add_product(gradient_buffer(weight)[:, ctx.columns], grad.t(), inputs)
+            if ctx.needs_input_grad[0]:
+                part = weight[:, ctx.columns]
+                inputs_grad = grad @ part if inputs_grad is None else inputs_grad.addmm_(grad, part)
+        return inputs_grad, None, *[None] * len(grads)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(left @ right)
+
+
+def project(inputs: Tensor, weights: Sequence[Tensor], columns: slice = ALL) -> list[Tensor]:
+    """`inputs @ weight[:, columns].T` for each weight."""
+    outputs = _Project.apply(inputs.flatten(0, -2), columns, *weights)
+    return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.5 * self.in_features**-0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        (output,) = project(inputs, [self.weight])
+        return output if self.bias is None else output + self.bias

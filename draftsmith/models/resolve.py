@@ -1,0 +1,159 @@
+"""From the recipe, a checkpoint if there is one, and the target, to a draft's config and objective."""
+
+from dataclasses import replace
+from typing import Any
+
+from draftsmith.errors import UserError
+from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.losses import Objective
+from draftsmith.models.rotary import ROPE_TYPES
+from draftsmith.recipe import Algorithm, DraftSection, LossSection
+from draftsmith.spec import TargetInfo
+
+_SHAPE_KEYS = ("intermediate_size", "heads", "kv_heads", "head_dim")
+_OPTIONS = frozenset().union(*(algorithm.defaults.options for algorithm in ALGORITHMS.values()))
+
+
+def resolve_config(
+    section: DraftSection, target: TargetInfo, tokenizer: Any, loaded: DraftConfig | None = None
+) -> DraftConfig:
+    """Each value is the recipe's, else the loaded draft's, else derived from the target."""
+    algorithm = section.algorithm or (loaded.algorithm if loaded else "eagle3")
+    defaults, given = ALGORITHMS[algorithm].defaults, section.model_dump(exclude_none=True)
+    for key in sorted(given.keys() & _OPTIONS - defaults.options):
+        raise UserError(f"draft.{key} does not apply to {algorithm}. Remove it, or change draft.algorithm.")
+    base = loaded or _derive(algorithm, section, target, tokenizer)
+    changes = {key: given[key] for key in ("depth", *_SHAPE_KEYS, *defaults.options) if key in given}
+    if section.aux_layers:
+        changes["aux_layers"] = tuple(section.aux_layers)
+    if section.vocab_size:
+        changes["draft_vocab_size"] = min(section.vocab_size, target.vocab_size)
+    windows = section.sliding_window
+    if isinstance(windows, list):
+        if len(windows) != (section.layers or base.layers):
+            raise UserError(
+                f"draft.sliding_window needs one entry per layer: {section.layers or base.layers}."
+            )
+        changes["windows"] = tuple(windows)
+    elif windows or section.layers not in (None, base.layers):
+        changes["windows"] = (windows,) * (section.layers or base.layers)
+    config = replace(base, algorithm=algorithm, **changes)
+    config = replace(config, own_head=config.own_head or config.is_pruned or trains_head(section, config))
+    _check(config)
+    return config
+
+
+def trains_head(section: DraftSection, config: DraftConfig) -> bool:
+    default = ALGORITHMS[config.algorithm].defaults.train_head
+    return default if section.train_head is None else section.train_head
+
+
+def resolve_objective(section: LossSection, algorithm: Algorithm) -> Objective:
+    defaults = ALGORITHMS[algorithm].defaults
+    floor = section.dpace_floor if section.weighting == "dpace" else None
+    return Objective(
+        section.terms or defaults.terms, section.decay or defaults.decay, floor, section.extra_weight
+    )
+
+
+def default_aux_layers(algorithm: Algorithm, target_layers: int, count: int | None = None) -> tuple[int, ...]:
+    """The engines' defaults, as boundaries. A target too shallow for them gets an even spread."""
+    count = count or (3 if algorithm == "eagle3" else ALGORITHMS[algorithm].defaults.layers)
+    if algorithm == "eagle3" and count == 3:
+        layers = [2, target_layers // 2, target_layers - 3]
+    elif count == 1:
+        layers = [target_layers // 2 + 1]
+    else:
+        layers = [round(1 + index * (target_layers - 4) / (count - 1)) + 1 for index in range(count)]
+    if layers != sorted(set(layers)) or not 1 <= layers[0] <= layers[-1] < target_layers:
+        layers = sorted({max(1, (index + 1) * (target_layers - 1) // count) for index in range(count)})
+    return tuple(layers)
+
+
+def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tokenizer: Any) -> DraftConfig:
+    """A dense decoder like the target's, without its experts, latent or linear attention."""
+    defaults, source, width = ALGORITHMS[algorithm].defaults, target.config, target.width
+    layers = section.layers or defaults.layers
+    heads = source.num_attention_heads
+    kv_heads = getattr(source, "num_key_value_heads", None) or heads
+    head_dim = getattr(source, "head_dim", None) or width // heads
+    is_latent = bool(getattr(source, "kv_lora_rank", None))
+    # transformers refuses a Llama config, which Eagle3's is, unless the heads divide the width.
+    if is_latent or (algorithm == "eagle3" and width % heads):
+        head_dim = next(size for size in (128, 64, 32, 16, 8, 4, 2) if width % size == 0)
+        heads = width // head_dim
+        kv_heads = next(count for count in (8, 4, 2, 1) if heads % count == 0)
+    has_experts = any(
+        getattr(source, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")
+    )
+    dense_size = None if has_experts else getattr(source, "intermediate_size", None)
+    has_mask = "mask_token_id" in defaults.options
+    return DraftConfig(
+        algorithm=algorithm,
+        depth=defaults.depth,
+        target_layers=target.layers,
+        target_width=width,
+        aux_layers=default_aux_layers(algorithm, target.layers, layers if has_mask else None),
+        vocab_size=target.vocab_size,
+        draft_vocab_size=min(defaults.vocab_size or target.vocab_size, target.vocab_size),
+        width=width,
+        intermediate_size=dense_size if isinstance(dense_size, int) else 3 * width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=getattr(source, "rms_norm_eps", 1e-6),
+        rope=_derive_rope(source),
+        max_positions=getattr(source, "max_position_embeddings", 32768),
+        windows=(None,) * layers,
+        mask_token_id=_mask_token(tokenizer, target) if has_mask and section.mask_token_id is None else None,
+        **defaults.config,
+    )
+
+
+def _derive_rope(source: Any) -> dict[str, Any]:
+    rope = getattr(source, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
+    plain = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+    # Latent attention's YaRN also rescales the scores, which a plain decoder does not.
+    if rope.get("rope_type") not in set(ROPE_TYPES) - {"default"} or "mscale_all_dim" in rope:
+        return plain
+    dropped = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "type")
+    return {key: value for key, value in rope.items() if key not in dropped}
+
+
+def _mask_token(tokenizer: Any, target: TargetInfo) -> int:
+    spare_row = len(tokenizer) if len(tokenizer) < target.vocab_size else None
+    named = tokenizer.get_added_vocab().get("<|MASK|>")
+    special = (tokenizer.unk_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
+    for token in (named, tokenizer.mask_token_id, spare_row, *special):
+        if token is not None:
+            return token
+    raise UserError("The tokenizer has no spare or special token to use as a mask. Set draft.mask_token_id.")
+
+
+def _check(config: DraftConfig) -> None:
+    aux, windows = list(config.aux_layers), [window for window in config.windows if window]
+    is_dflash2 = config.algorithm == "dflash2"
+    rules = {
+        f"draft.aux_layers {aux} must rise strictly and lie within 1 to {config.target_layers - 1}": (
+            aux == sorted(set(aux)) and aux[-1] < config.target_layers
+        ),
+        f"draft.heads ({config.heads}) must be a multiple of draft.kv_heads ({config.kv_heads})": (
+            config.heads % config.kv_heads == 0
+        ),
+        f"draft.head_dim ({config.head_dim}) must be even": config.head_dim % 2 == 0,
+        f"draft.mask_token_id must be below the target's vocabulary size, {config.vocab_size}": (
+            (config.mask_token_id or 0) < config.vocab_size
+        ),
+        f"draft.sliding_window must be more than {config.slots}, the slots of a round": (
+            all(window > config.slots for window in windows)
+        ),
+        "dflash2 needs the whole vocabulary; remove draft.vocab_size": not (is_dflash2 and config.is_pruned),
+        f"dflash2 needs a width that is a multiple of {config.conv_group_size}; use dflash": (
+            not is_dflash2 or config.width % config.conv_group_size == 0
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise UserError(f"{rule}.")
