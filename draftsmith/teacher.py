@@ -17,7 +17,9 @@ class Teacher:
 
     def logits(self, final: Tensor) -> Tensor:
         """The target's logits from its post-norm final states. Row t predicts token t + 1."""
-        logits = F.linear(final.to(self.head.dtype), self.head, self.bias)
+        return self.rescale(F.linear(final.to(self.head.dtype), self.head, self.bias))
+
+    def rescale(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap

@@ -1,0 +1,33 @@
+"""What makes a frozen model fast on a processor."""
+
+import ctypes
+import platform
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.spec import has_fast_bf16
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_for_cpu(model: nn.Module) -> None:
+    _keep_freed_memory()
+    if torch.backends.mkldnn.is_available() and not torch.cuda.is_available() and has_fast_bf16():
+        for module in model.modules():
+            if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16:
+                # oneDNN would otherwise copy the weight into its blocked layout on every call.
+                blocked = torch.ops.mkldnn._reorder_linear_weight(module.weight, 128)
+                module.forward = partial(_blocked_linear, blocked, module.bias)  # type: ignore[method-assign]
+
+
+def _blocked_linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every new tensor then faults its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)

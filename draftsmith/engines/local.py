@@ -1,0 +1,97 @@
+"""Hidden states from the target in the training process."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.engines.attention import MASKED, PACKED
+from draftsmith.engines.target import Target, states_agree
+from draftsmith.spec import CaptureSpec
+
+CPU_ROWS = 1024  # per pass; a processor is fastest while activations stay in its cache
+
+logger = logging.getLogger(__name__)
+
+
+class LocalSource:
+    def __init__(self, target: Target, spec: CaptureSpec, with_final: bool) -> None:
+        self.target, self.aux_layers, self.with_final = target, spec.aux_layers, with_final
+        self.can_pack = self._packing_is_exact()
+        if not self.can_pack:
+            logger.info("This target's documents cannot share a pass, so they are captured one at a time.")
+
+    def request(self, pack: Pack) -> Callable[[], Features]:
+        return partial(self._capture, pack)
+
+    def _capture(self, pack: Pack) -> Features:
+        inputs = torch.from_numpy(np.stack([pack.tokens, pack.positions]))
+        if self.target.device.type == "cuda":
+            inputs = inputs.pin_memory()
+        inputs = inputs.to(self.target.device, non_blocking=True)
+        passes = self._group(pack.lengths.tolist())
+        run = self._run_packed if self.can_pack else self._run_alone
+        parts = inputs.split([sum(lengths) for lengths in passes], 1)
+        outputs = [run(part[:1], part[1:], lengths) for part, lengths in zip(parts, passes, strict=True)]
+        aux, final = zip(*outputs, strict=True)
+        return Features(_join(aux), _join(final) if self.with_final else None)
+
+    def _group(self, lengths: list[int]) -> list[list[int]]:
+        if self.can_pack and self.target.device.type != "cpu":
+            return [lengths]
+        passes = [lengths[:1]]
+        for length in lengths[1:]:
+            if self.can_pack and sum(passes[-1]) + length <= CPU_ROWS:
+                passes[-1].append(length)
+            else:
+                passes.append([length])
+        return passes
+
+    def _run_alone(self, tokens: Tensor, positions: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        return self.target.run(tokens, self.aux_layers, self.with_final)
+
+    def _run_packed(self, tokens: Tensor, positions: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        config = self.target.decoder.config
+        config._attn_implementation = PACKED
+        try:
+            return self.target.run(
+                tokens,
+                self.aux_layers,
+                self.with_final,
+                position_ids=positions,
+                document_lengths=lengths,
+                # Given no mask, transformers would read the positions back from the GPU to look for seams.
+                attention_mask=torch.ones_like(tokens, dtype=torch.bool),
+            )
+        finally:
+            config._attn_implementation = MASKED
+
+    def _packing_is_exact(self) -> bool:
+        """Try it: nothing may cross a seam, and a packed document must match itself run alone."""
+        # Chunks reach PACKED as if they were windows, which no short probe could tell.
+        if not self.target.has_our_attention or getattr(
+            self.target.info.config, "attention_chunk_size", None
+        ):
+            return False
+        lengths = [5, 11]
+        first, other, second = self.target.probe_tokens(21)[None].split([5, *lengths], 1)
+        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(first.device)
+        try:
+            runs = [self._run_packed(torch.cat([x, second], 1), positions, lengths) for x in (first, other)]
+        except (TypeError, AttributeError, ValueError) as error:  # it drops our argument or reads the mask
+            logger.debug("The packed pass failed: %r", error)
+            return False
+        deepest = 1 if self.with_final else 0
+        packed, after_other = (run[deepest][0, lengths[0] :] for run in runs)
+        alone = self.target.run(second, self.aux_layers, self.with_final)[deepest][0]
+        # Shapes are equal, so without a leak these two are nearly always the same to the bit.
+        is_sealed = torch.allclose(packed, after_other, rtol=1e-4, atol=1e-4)
+        return is_sealed and states_agree(packed, alone, self.target.info.dtype)
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[0]

@@ -1,0 +1,116 @@
+"""Lossless speculative decoding of one prompt. Without a draft, the same loop is plain decoding."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from draftsmith.engines.sampling import Sampling, argmax, sample
+from draftsmith.engines.target import Target
+
+
+class Proposer(Protocol):
+    @property
+    def config(self) -> Any: ...
+
+    def extend(self, context: Any, aux: Tensor, next_tokens: Tensor) -> Any: ...
+
+    def propose(
+        self, context: Any, anchor: Tensor, draw: Callable[[Tensor], Tensor], min_confidence: float = 0.0
+    ) -> Tensor: ...
+
+
+@dataclass
+class Decoded:
+    tokens: list[int]
+    target_passes: int = 1  # the prefill included
+    # Per round. As in vLLM's counters, the last round counts in full even if the answer ends within it.
+    drafted: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+
+
+class Verifier:
+    """Draws a round's drafts, remembers what they were drawn from, and judges them."""
+
+    def __init__(self, sampling: Sampling, sample_drafts: bool, generator: torch.Generator) -> None:
+        self.sampling, self.generator = sampling, generator
+        self.sample_drafts = sample_drafts and not sampling.is_greedy
+        self.drawn_from: list[Tensor] = []
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.generator.device, dtype=torch.float64)
+
+    def draw(self, logits: Tensor) -> Tensor:
+        if not self.sample_drafts:
+            return argmax(logits)
+        self.drawn_from.append(self.sampling.probabilities(logits))
+        return sample(self.drawn_from[-1], self._uniform())
+
+    def verify(self, logits: Tensor, drafts: Tensor) -> Tensor:
+        """The accepted drafts, then one token of the target's. Row s of `logits` judges draft s."""
+        drawn_from, self.drawn_from = self.drawn_from[: len(drafts)], []
+        if self.sampling.is_greedy:
+            best = argmax(logits)
+            return best[: int((best[:-1] == drafts).cumprod(0).sum()) + 1]
+        rows = torch.arange(len(drafts), device=drafts.device)
+        p = self.sampling.probabilities(logits)
+        q = torch.zeros_like(p)  # the last row stays zero, so that its residual is p
+        if drawn_from:
+            q[:-1] = torch.stack(drawn_from)
+        else:
+            q[rows, drafts] = 1
+        count = int((self._uniform(len(drafts)) * q[rows, drafts] < p[rows, drafts]).cumprod(0).sum())
+        residual = (p[count] - q[count]).clamp_min(0)
+        extra = sample(torch.where(residual.any(), residual, p[count]), self._uniform())
+        return torch.cat([drafts[:count], extra[None]])
+
+
+@torch.no_grad()
+def decode(
+    target: Target,
+    draft: Proposer | None,
+    prompt: Sequence[int],
+    verifier: Verifier,
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    min_confidence: float = 0.0,
+) -> Decoded:
+    max_new_tokens = min(max_new_tokens, target.max_positions - len(prompt))
+    aux_layers = draft.config.aux_layers if draft is not None else ()
+    cache, context = target.new_cache(), None
+    tokens = torch.tensor(prompt, device=target.device)
+    drafts = tokens[:0]
+    aux, final = target.run(tokens[None], aux_layers, cache=cache)
+    decided = verifier.verify(target.logits(final[0, -1:]), drafts)
+    following = torch.cat([tokens[1:], decided])  # the token after each row that the draft has yet to see
+    length = len(prompt)  # of the cache; the last decided token sits at this position, not yet run
+    result = Decoded([])
+    while True:
+        for token in decided.tolist():
+            result.tokens.append(token)
+            if token in stop_ids or len(result.tokens) >= max_new_tokens:
+                return result
+        if draft is not None:
+            context = draft.extend(context, aux[0, : len(following)], following)
+            drafts = draft.propose(context, decided[-1], verifier.draw, min_confidence)
+            drafts = drafts[: target.max_positions - length - 1]
+        tokens = torch.cat([decided[-1:], drafts])[None]
+        states = cache.save_states() if len(drafts) else {}
+        aux, final = target.run(tokens, aux_layers, cache=cache, position_ids=_positions(tokens, length))
+        following = decided = verifier.verify(target.logits(final[0]), drafts)
+        result.target_passes += 1
+        result.drafted.append(len(drafts))
+        result.accepted.append(len(decided) - 1)
+        if len(decided) <= len(drafts):
+            cache.rewind(length if states else length + len(decided), states)
+            if states:  # a recurrent state cannot drop the rejected tokens, so the kept ones run again
+                kept = tokens[:, : len(decided)]
+                target.run(kept, cache=cache, position_ids=_positions(kept, length))
+                result.target_passes += 1
+        length += len(decided)
+
+
+def _positions(tokens: Tensor, start: int) -> Tensor:
+    return torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]

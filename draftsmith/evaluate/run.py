@@ -1,0 +1,154 @@
+"""Measure a draft: how much of it the target accepts, and how much time that saves."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from draftsmith.data.rows import Chat, UnusableRow
+from draftsmith.data.template import ChatTemplate
+from draftsmith.engines.conversation import Conversation, Reasons, outline
+from draftsmith.engines.sampling import Sampling
+from draftsmith.engines.target import Target
+from draftsmith.errors import UserError
+from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
+from draftsmith.recipe import Fraction, Section
+
+WARM_UP_TOKENS = 8
+
+logger = logging.getLogger(__name__)
+
+
+class EvalOptions(Section):
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256
+    """Longest answer. Its first token comes from the prefill, with no draft."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_k: PositiveInt | None = None
+    """Sample from this many tokens at most."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the smallest set of tokens with this much probability."""
+    sample_drafts: bool = False
+    """Sample the drafts too. Off, they are the draft's most likely tokens, as in vLLM by default."""
+    min_confidence: Fraction = 0.0
+    """DSpark: end a round's drafts before the first with less confidence."""
+    baseline: bool = True
+    """Also decode without the draft, to measure the speed-up."""
+    seed: NonNegativeInt = 0
+    """Fixes what is sampled."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One turn of one chat."""
+
+    prompt: list[int]
+    speculative: Decoded
+    seconds: float
+    plain: Decoded | None = None
+    plain_seconds: float = 0.0
+
+
+def evaluate(
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Chat], options: EvalOptions
+) -> dict[str, Any]:
+    trials = list(run_trials(target, draft, template, prompts, options))
+    return summarise(trials, draft.config.depth, options)
+
+
+def run_trials(
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Chat], options: EvalOptions
+) -> Iterator[Trial]:
+    """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
+    sampling = Sampling(options.temperature, options.top_k, options.top_p)
+
+    def timed(proposer: Proposer | None, prompt: list[int], limit: int, seed: int) -> tuple[Decoded, float]:
+        generator = torch.Generator(target.device).manual_seed(hash((options.seed, seed)))
+        verifier = Verifier(sampling, options.sample_drafts, generator)
+        start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up
+        result = decode(target, proposer, prompt, verifier, limit, template.stop_ids, options.min_confidence)
+        return result, time.perf_counter() - start
+
+    count, skipped, console = 0, Reasons(), Console(stderr=True)
+    shown = track(prompts, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
+    for number, chat in enumerate(shown, 1):
+        conversation = Conversation(
+            outline(chat), chat.tools, template, options.max_new_tokens, target.max_positions
+        )
+        while conversation.has_next_turn:
+            try:
+                turn = conversation.next_turn()
+            except UnusableRow as error:
+                skipped.add(f"prompt {number}", error)
+                break
+            proposers = [draft, None] if options.baseline else [draft]
+            if options.baseline and count == 0:
+                for proposer in proposers:
+                    timed(proposer, turn.prompt, WARM_UP_TOKENS, count)
+            # Whichever goes first pays for any kernel built for this prompt's length, so they take turns.
+            order = proposers[:: -1 if count % 2 else 1]
+            runs = {p is draft: timed(p, turn.prompt, turn.max_new_tokens, count) for p in order}
+            conversation.add_answer(runs[True][0].tokens)
+            count += 1
+            yield Trial(turn.prompt, *runs[True], *runs.get(False, (None, 0.0)))
+    if not count:
+        raise UserError("\n  ".join(["None of the prompts can be answered.", *skipped.lines()]))
+    for line in skipped.lines():
+        logger.warning("Skipped %s", line)
+
+
+def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict[str, Any]:
+    accepted = [count for trial in trials for count in trial.speculative.accepted]
+    rounds = max(len(accepted), 1)
+    tokens = sum(len(trial.speculative.tokens) for trial in trials)
+    result = {
+        "acceptance_length": 1 + sum(accepted) / rounds,
+        # The share of all rounds that got this far, as vLLM reports it.
+        "acceptance_per_position": [sum(count > s for count in accepted) / rounds for s in range(depth)],
+        "answers": len(trials),
+        "tokens": tokens,
+        "rounds": len(accepted),
+        "drafted_tokens": sum(sum(trial.speculative.drafted) for trial in trials),
+        "accepted_tokens": sum(accepted),
+        "target_passes": sum(trial.speculative.target_passes for trial in trials),
+        "tokens_per_s": tokens / sum(trial.seconds for trial in trials),
+    }
+    if pairs := [(trial.speculative.tokens, trial.plain.tokens) for trial in trials if trial.plain]:
+        plain_rate = sum(len(plain) for _, plain in pairs) / sum(trial.plain_seconds for trial in trials)
+        result["baseline_tokens_per_s"] = plain_rate
+        result["speedup"] = tokens / sum(trial.seconds for trial in trials) / plain_rate
+        if Sampling(options.temperature).is_greedy:
+            result["identical"] = sum(ours == plain for ours, plain in pairs)
+    return result
+
+
+def print_result(result: dict[str, Any]) -> None:
+    rows = {
+        "Acceptance length": f"{result['acceptance_length']:.2f} tokens a round, the target's own included",
+        "Accepted by position": " ".join(f"{share:.0%}" for share in result["acceptance_per_position"]),
+        "Tokens": f"{result['tokens']:,} in {result['answers']:,} answers",
+        "Target passes": f"{result['target_passes']:,}",
+        "Tokens/s": f"{result['tokens_per_s']:.1f}",
+    }
+    if "speedup" in result:
+        slower = " (slower)" if result["speedup"] < 1 else ""
+        rows["Tokens/s, no draft"] = f"{result['baseline_tokens_per_s']:.1f}"
+        rows["Speed-up"] = f"{result['speedup']:.2f}x{slower}"
+    if "identical" in result:
+        rows["Same text as the target"] = f"{result['identical']} of {result['answers']} answers"
+    table = Table(show_header=False, box=None)
+    for name, value in rows.items():
+        table.add_row(name, value)
+    console = Console(highlight=False)
+    console.print(table)
+    if result.get("identical", result["answers"]) < result["answers"]:
+        console.print(
+            "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."
+        )

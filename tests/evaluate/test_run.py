@@ -1,0 +1,83 @@
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from draftsmith.data.template import load_template
+from draftsmith.engines.target import load_target
+from draftsmith.errors import UserError
+from draftsmith.evaluate.decode import Decoded
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.run import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
+from draftsmith.models.algorithms import build
+from draftsmith.models.resolve import resolve_config
+from draftsmith.recipe import DraftSection, TargetSection
+from tests.target.helpers import reference_answer
+
+
+@pytest.fixture(scope="module")
+def parts(tiny_target):
+    section = TargetSection(model=tiny_target)
+    target, template = load_target(section, "cpu"), load_template(section, None, {})
+    config = resolve_config(
+        DraftSection(algorithm="dspark", layers=1, depth=3), target.info, template.tokenizer
+    )
+    return target, build(config, target.teacher), template
+
+
+def prompts(tmp_path, *rows, limit=None):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return read_prompts([str(path)], limit)
+
+
+def test_a_second_turn_follows_the_generated_first_answer(parts, tiny_target, tmp_path):
+    chats = prompts(tmp_path, {"text": "no"}, {"turns": ["One", "Two"]}, {"prompt": "Unread"}, limit=1)
+    first, second = run_trials(*parts, chats, EvalOptions(max_new_tokens=6))
+    tokenizer = parts[2].tokenizer
+    said = [("user", "One"), ("assistant", tokenizer.decode(first.speculative.tokens)), ("user", "Two")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    assert second.prompt == tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    expected = reference_answer(AutoModelForCausalLM.from_pretrained(tiny_target), second.prompt, 6, [257])
+    assert second.speculative.tokens == second.plain.tokens == expected
+
+
+def test_sampling_follows_the_seed_with_or_without_the_baseline(parts, tmp_path):
+    def answers(**options):
+        options = EvalOptions(max_new_tokens=6, temperature=1, sample_drafts=True, **options)
+        return [
+            t.speculative.tokens for t in run_trials(*parts, prompts(tmp_path, {"prompt": "Hi"}), options)
+        ]
+
+    assert answers() == answers(baseline=False) != answers(seed=1, baseline=False)
+
+
+def test_a_confidence_that_no_draft_reaches_is_plain_decoding(parts, tmp_path):
+    result = evaluate(
+        *parts, prompts(tmp_path, {"prompt": "Hi"}), EvalOptions(max_new_tokens=6, min_confidence=1)
+    )
+    assert (result["drafted_tokens"], result["acceptance_length"], result["identical"]) == (0, 1, 1)
+    assert result["target_passes"] == result["tokens"] == 6
+
+
+def test_counts_are_pooled_over_rounds(capsys):
+    trials = [
+        Trial([0], Decoded([1] * 8, 4, [3, 3, 3], [3, 0, 1]), 1.0, Decoded([1] * 8), 3.0),
+        Trial([0], Decoded([1] * 2, 2, [3], [2]), 1.0, Decoded([1, 2]), 1.0),
+    ]
+    result = summarise(trials, 3, EvalOptions())
+    assert result["acceptance_length"] == 2.5
+    assert result["acceptance_per_position"] == [0.75, 0.5, 0.25]
+    assert (result["speedup"], result["identical"], result["target_passes"]) == (2, 1, 6)
+    print_result(result)
+    printed = capsys.readouterr().out
+    assert "75% 50% 25%" in printed and "2.00x" in printed and "1 of 2" in printed
+
+
+def test_files_with_nothing_to_answer_are_refused(parts, tmp_path):
+    with pytest.raises(UserError, match=r"no prompt to answer.*prompts.jsonl:1"):
+        prompts(tmp_path, {"text": "no"})
+    with pytest.raises(UserError, match="no room"):
+        evaluate(*parts, prompts(tmp_path, {"prompt": "x" * 3000}), EvalOptions())

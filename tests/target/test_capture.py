@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from draftsmith.data.pack import Pack
+from draftsmith.engines import attention, local
+from draftsmith.engines.local import LocalSource
+from draftsmith.engines.target import Target, load_target
+from draftsmith.errors import UserError
+from draftsmith.recipe import TargetSection
+from draftsmith.spec import CaptureSpec, read_target
+from tests import tiny
+from tests.families import FAMILIES
+from tests.target.helpers import load_family, random_prompt
+
+
+def capture(target, documents, aux_layers=(1, 3, 5), with_final=True):
+    pack = Pack.of(
+        range(len(documents)), [np.array(d) for d in documents], [np.ones(len(d)) for d in documents]
+    )
+    source = LocalSource(target, CaptureSpec(target.info, aux_layers), with_final)
+    return source, source.request(pack)()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_states_and_teacher_equal_transformers_on_each_document(family, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_QUERIES", 16)
+    monkeypatch.setattr(local, "CPU_ROWS", 64)
+    target, reference = load_family(family)
+    documents = [random_prompt(length) for length in (5, 40, 1, 70, 9)]
+    source, features = capture(target, documents)
+    assert source.can_pack == (family != "qwen3_5")
+    outputs = [reference(torch.tensor([document]), output_hidden_states=True) for document in documents]
+    aux = torch.cat([torch.cat([o.hidden_states[b][0] for b in (1, 3, 5)], -1) for o in outputs])
+    logits = torch.cat([output.logits[0] for output in outputs])
+    assert_close(features.aux, aux, atol=1e-3, rtol=1e-3)
+    assert_close(target.teacher.logits(features.final), logits, atol=1e-3, rtol=1e-3)
+    assert torch.equal(target.teacher.embedding, reference.get_input_embeddings().weight)
+
+
+def test_without_a_teacher_later_layers_and_the_head_never_run():
+    target, _ = load_family("qwen3")
+    documents = [random_prompt(7), random_prompt(12)]
+    _, whole = capture(target, documents, (1, 3))
+    unwanted = (target.layers[3], target.model.lm_head)
+    hooks = [module.register_forward_hook(lambda *_: pytest.fail("ran")) for module in unwanted]
+    try:
+        source, short = capture(target, documents, (1, 3), with_final=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    assert source.can_pack and short.final is None and torch.equal(short.aux, whole.aux)
+    assert not short.aux.is_inference() and not short.aux.requires_grad
+
+
+def test_a_model_with_attention_of_its_own_is_captured_one_document_at_a_time(tmp_path):
+    folder = str(tiny.save_target(tmp_path, "bloom"))
+    target = load_target(TargetSection(model=folder), "cpu")
+    source, features = capture(target, [random_prompt(4), random_prompt(9)])
+    own = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([random_prompt(9)])).logits[0]
+    assert not source.can_pack
+    assert_close(target.teacher.logits(features.final[4:]), own, atol=1e-4, rtol=1e-4)
+
+
+def test_bfloat16_is_packed_and_close_to_float32(tiny_target):
+    documents = [random_prompt(30), random_prompt(11)]
+    sections = [TargetSection(model=tiny_target, dtype=dtype) for dtype in ("float32", "bfloat16")]
+    (_, exact), (source, rounded) = (capture(load_target(section, "cpu"), documents) for section in sections)
+    assert source.can_pack and rounded.aux.dtype == torch.bfloat16
+    assert (rounded.final - exact.final).norm() < 0.1 * exact.final.norm()
+
+
+def test_logits_that_the_teacher_cannot_rebuild_are_refused(tiny_target):
+    model = AutoModelForCausalLM.from_pretrained(tiny_target)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.5)
+    with pytest.raises(UserError, match="cannot be rebuilt"):
+        Target(read_target(TargetSection(model=tiny_target)), model)
+
+
+def test_a_head_loaded_as_quantised_codes_is_refused(tiny_target):
+    model = AutoModelForCausalLM.from_pretrained(tiny_target)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.to(torch.int8), requires_grad=False)
+    model.lm_head.forward = lambda states: states @ model.lm_head.weight.float().T
+    with pytest.raises(UserError, match="quantised"):
+        Target(read_target(TargetSection(model=tiny_target)), model)
+
+
+@pytest.mark.parametrize("fault", ["quantised", "lacks"])
+def test_a_checkpoint_with_a_scaled_or_missing_head_is_refused(tmp_path, fault):
+    path = tiny.save_target(tmp_path) / "model.safetensors"
+    weights = load_file(path)
+    head = weights.pop("lm_head.weight")
+    if fault == "quantised":
+        weights["lm_head.weight"] = (head * 100).to(torch.float8_e4m3fn)
+        weights["lm_head.weight_scale"] = torch.tensor(0.01)
+    save_file(weights, path, {"format": "pt"})
+    with pytest.raises(UserError, match=f"{fault}.*lm_head"):
+        load_target(TargetSection(model=str(tmp_path)), "cpu")
