@@ -31,7 +31,8 @@ class Renderer:
     def adapt(self, messages: list[dict]) -> list[dict]:
         """Messages as this template reads them. `prompt` and `answer` take these."""
         has_calls = any("tool_calls" in message or "tool_call_id" in message for message in messages)
-        return [_adapt(message, *(self._call_style if has_calls else ())) for message in messages]
+        style = self._call_style if has_calls else (False, False)
+        return [_adapt(self._parse_channels(message), *style) for message in messages]
 
     def prompt(self, messages: list[dict], tools: list | None) -> str:
         return self._render(messages, tools, is_prompt=True)
@@ -87,6 +88,32 @@ class Renderer:
             ) from None
         except Exception as error:  # a template is a program, and can raise anything
             raise UnusableRow("the chat template refuses it", str(error)) from None
+
+    def _parse_channels(self, message: dict) -> dict:
+        """A generated answer is raw text, which a server would part into reasoning and content."""
+        if message["role"] != "assistant" or not message.get("content") or not self._channels:
+            return message
+        content = message["content"]
+        before_reasoning, between, before_content = self._channels
+        if content.startswith(before_reasoning):
+            reasoning, _, content = content.removeprefix(before_reasoning).partition(between)
+            return message | {"content": content, "reasoning_content": reasoning}
+        return message | {"content": content.removeprefix(before_content)}
+
+    @cached_property
+    def _channels(self) -> tuple[str, str, str] | None:
+        """The markup around reasoning and content, if the template refuses to find it in a message."""
+        prompt = self.prompt([QUESTION], None)
+        reasoned = self._render([QUESTION, _adapt(ANSWER | {"reasoning_content": MARK})]).removeprefix(prompt)
+        if reasoned.count(MARK) != 2:
+            return None
+        before_reasoning, between, _ = reasoned.split(MARK)
+        try:
+            self._render([QUESTION, ANSWER | {"content": before_reasoning + between}])
+        except UnusableRow:
+            before_content = self._render([QUESTION, ANSWER]).removeprefix(prompt).partition(MARK)[0]
+            return before_reasoning, between, before_content
+        return None
 
     def _answer_alone(self, message: dict) -> str:
         """For templates whose finished chat does not begin with the prompt."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_NESTING = 64
+TOO_DEEP = f"nested more than {MAX_NESTING} deep"
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -237,7 +238,7 @@ def _decoded(value: Any) -> Any:
 def _checked(value: Any, depth: int = 0) -> Any:
     """Refuses what would crash a tokenizer or a template."""
     if depth > MAX_NESTING:
-        raise UnusableRow(f"nested more than {MAX_NESTING} deep")
+        raise UnusableRow(TOO_DEEP)
     if isinstance(value, str):
         try:
             value.encode()

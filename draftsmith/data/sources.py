@@ -9,12 +9,13 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from draftsmith.data.rows import MAX_NESTING, UnusableRow
+from draftsmith.data.rows import MAX_NESTING, TOO_DEEP, UnusableRow
 from draftsmith.errors import UserError
 
 MAX_ROW_CHARACTERS = 1 << 26
@@ -121,9 +122,19 @@ def _read(part: Path | str) -> Iterator[Row]:
     source = str(part)
     try:
         for number, value in values:
-            yield Row(source, number, value)
+            yield Row(source, number, UnusableRow(TOO_DEEP) if _is_too_deep(value) else value)
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"Cannot read {source}: {error}") from None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nested = [item for item in level if isinstance(item, (dict, list))]
+        if not nested:
+            return False
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
@@ -146,7 +157,7 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
             except ValueError as error:
                 yield number, UnusableRow("not valid JSON in UTF-8", str(error).replace("line 1 ", ""))
             except RecursionError:
-                yield number, UnusableRow(f"nested more than {MAX_NESTING} deep")
+                yield number, UnusableRow(TOO_DEEP)
 
 
 def _values(file: IO[str]) -> Iterator[Any]:
@@ -163,7 +174,7 @@ def _values(file: IO[str]) -> Iterator[Any]:
         try:
             value, at = decode(text, at)
         except RecursionError:
-            raise ValueError(f"row {number} is nested more than {MAX_NESTING} deep.") from None
+            raise ValueError(f"row {number} is {TOO_DEEP}.") from None
         except json.JSONDecodeError as error:
             text, at = text[at:], 0
             if len(text) <= MAX_ROW_CHARACTERS and (more := file.read(max(len(text), 1 << 16))):
@@ -187,6 +198,7 @@ def _read_parquet(path: Path) -> Iterator[dict]:
             yield from batch.to_pylist()
 
 
+@cache
 def _load_hub(source: str) -> Any:
     match = HUB_ID.fullmatch(source)
     assert match

@@ -6,17 +6,19 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from draftsmith.data.answers import Renderer
 from draftsmith.data.rows import Chat, UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
 from draftsmith.spec import read_target
+
+Pieces = dict[str, list[int]]  # the ids of the text from one role marker to the next, within one chat
 
 
 @dataclass
@@ -40,7 +42,7 @@ class ChatTemplate:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read data.chat_template {template_file}: {error}") from None
         self.renderer = Renderer(tokenizer, text, options or {}, self.stop_ids)
-        self._encode_piece = lru_cache(maxsize=1024)(self._encode_whole)
+        self._is_plain = tokenizer.is_fast and not tokenizer.split_special_tokens
 
     @cached_property
     def vocabulary_id(self) -> str:
@@ -49,7 +51,7 @@ class ChatTemplate:
 
     def prompt(self, messages: list[dict], tools: list | None = None) -> list[int]:
         """The ids that a server builds for the next answer."""
-        return self._encode(self.renderer.prompt(self.renderer.adapt(messages), tools))
+        return self._encode(self.renderer.prompt(self.renderer.adapt(messages), tools), {})
 
     def samples(self, chat: Chat, max_length: int | None = None) -> list[Sample]:
         """Every answer after its own prompt. Turns share a sample while each prompt extends the one before.
@@ -57,54 +59,68 @@ class ChatTemplate:
         `max_length` cuts nothing here. It saves the work on turns that would begin past it.
         """
         messages = self.renderer.adapt(chat.messages)
+        pieces: Pieces = {}
         samples: list[Sample] = []
+        is_full = False
         for turn, message in enumerate(chat.messages):
             if message["role"] != "assistant" or turn == 0:
                 continue
             if message["content"] is None:
                 break
+            # Prompts only grow, except at a user turn, where a template may drop earlier reasoning.
+            follows_user = messages[turn - 1]["role"] == "user"
+            if is_full and not follows_user:
+                continue
             generated = "token_ids" in message and chat.vocabulary_id == self.vocabulary_id
             if not (generated or self.renderer.has_output(message)):
                 continue
             text = self.renderer.prompt(messages[:turn], chat.tools)
-            prompt = self._encode(text)
+            prompt = self._encode(text, pieces)
             if generated:
                 answer = message["token_ids"]
             else:
                 answer_text = self.renderer.answer(text, messages[: turn + 1], chat.tools)
-                answer = self._encode_after(text, prompt, answer_text)
+                answer = self._encode_after(text, prompt, answer_text, pieces)
 
             extends = samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
             mask = samples.pop().mask if extends else []
             mask += [False] * (len(prompt) - len(mask)) + [True] * len(answer)
             samples.append(Sample(prompt + answer, mask))
-            # After a tool's result the prompt may yet shrink, when the next user turn drops the reasoning.
-            if max_length and len(prompt) >= max_length and messages[turn - 1]["role"] == "user":
+            is_full = max_length is not None and len(prompt) >= max_length
+            if is_full and follows_user:
                 break
         if not samples:
             raise UnusableRow("no answer to train on; data.regenerate=true has the target write them")
         return samples
 
-    def _encode_after(self, text: str, prompt: list[int], answer: str) -> list[int]:
+    def _encode_after(self, text: str, prompt: list[int], answer: str, pieces: Pieces) -> list[int]:
         # In context, since some tokenizers add a space at the start of a text.
-        joined = self._encode(text + answer)
+        joined = self._encode(text + answer, pieces)
         if joined[: len(prompt)] == prompt:
             return joined[len(prompt) :]
         # A token spans the seam. A server's prompt is fixed before the answer starts, so split it.
-        after_newline, newline = self._encode("\n" + answer), self._encode("\n")
+        after_newline, newline = self._encode_whole("\n" + answer), self._encode_whole("\n")
         if after_newline[: len(newline)] == newline:
             return after_newline[len(newline) :]
-        return self._encode(answer)
+        return self._encode_whole(answer)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, pieces: Pieces) -> list[int]:
         """No token spans a role marker, so each turn is tokenised once, however many prompts repeat it."""
         ids: list[int] = []
         for piece in self._before_marker.split(text):
-            ids += self._encode_piece(piece)
+            if piece not in pieces:
+                pieces[piece] = self._encode_whole(piece) if piece else []
+            ids += pieces[piece]
         return ids
 
     def _encode_whole(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if not self._is_plain:
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # What `encode` calls, less the character offsets and wrappers that take much of its time.
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @cached_property
     def _before_marker(self) -> re.Pattern:
@@ -117,8 +133,7 @@ class ChatTemplate:
             and not (token.lstrip or token.single_word or token.normalized)  # these depend on what precedes
             and sum(token.content in other.content for other in added) == 1
         ]
-        is_safe = markers and self.tokenizer.is_fast and not self.tokenizer.split_special_tokens
-        return re.compile(f"(?={'|'.join(markers)})" if is_safe else "(?!)")
+        return re.compile(f"(?={'|'.join(markers)})" if markers and self._is_plain else "(?!)")
 
 
 def load_tokenizer(target: TargetSection) -> Any:
@@ -131,7 +146,9 @@ def load_tokenizer(target: TargetSection) -> Any:
 def load_template(
     target: TargetSection, template_file: Path | None = None, options: dict | None = None
 ) -> ChatTemplate:
-    ends = [getattr(read_target(target).config, "eos_token_id", None)]
+    language_model = read_target(target).config
+    wrapper = AutoConfig.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
+    ends = [getattr(config, "eos_token_id", None) for config in (language_model, wrapper)]
     with suppress(OSError):  # not every model has a generation config
         ends.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
     stop_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]

@@ -70,7 +70,7 @@ class RowTokeniser:
             if not result.samples and result.is_cut:
                 raise UnusableRow("no answer is left within data.max_length")
             if not result.samples:
-                raise UnusableRow("fewer than two supervised tokens in a row")
+                raise UnusableRow("no two adjacent tokens are supervised")
         except UnusableRow as problem:
             result.problem = problem
         return result
