@@ -1,0 +1,18 @@
+"""Draft checkpoints on disk: every published layout in, the layouts that the engines serve out."""
+
+from draftsmith.models.formats.conversion import convert
+from draftsmith.models.formats.read import Checkpoint, load_draft, read_draft
+from draftsmith.models.formats.serving import serve_commands, serving_problems
+from draftsmith.models.formats.translate import read_config
+from draftsmith.models.formats.write import write_draft
+
+__all__ = [
+    "Checkpoint",
+    "convert",
+    "load_draft",
+    "read_config",
+    "read_draft",
+    "serve_commands",
+    "serving_problems",
+    "write_draft",
+]
