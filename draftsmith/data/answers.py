@@ -16,6 +16,7 @@ MARK = "Q7probe7Q"
 QUESTION = {"role": "user", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": MARK}
 CALL = {"id": "call_1", "type": "function", "function": {"name": MARK, "arguments": {"key": "value"}}}
+CALLING: dict = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "content": "Done", "tool_call_id": "call_1"}
 
 RESERVED_OPTIONS = {"conversation", "messages", "tools", "chat_template", "add_generation_prompt", "tokenize"}
@@ -61,9 +62,7 @@ class Renderer:
     @cached_property
     def renders_calls(self) -> bool:
         with suppress(UnusableRow):
-            return MARK in self._render(
-                self.adapt([QUESTION, ANSWER | {"content": "", "tool_calls": [CALL]}])
-            )
+            return MARK in self._render(self.adapt([QUESTION, CALLING]))
         return False
 
     @cached_property
@@ -152,16 +151,15 @@ class Renderer:
                 return max(filter(rest.startswith, added), key=len, default="")
             return ""
 
-        call = ANSWER | {"content": "", "tool_calls": [CALL]}
-        return {False: marker(ANSWER, QUESTION), True: marker(call, RESULT)}
+        return {False: marker(ANSWER, QUESTION), True: marker(CALLING, RESULT)}
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool]:
         """Whether the template needs arguments as JSON text, and call ids of nine characters."""
-        chat = [QUESTION, ANSWER | {"content": "", "tool_calls": [CALL]}]
         for style in [(False, False), (True, False), (False, True)]:
             with suppress(UnusableRow):
-                if "{'key'" not in self._render([_adapt(message, *style) for message in chat]):
+                # A template that wants text either refuses an object or prints it as Python does.
+                if "{'key'" not in self._render([QUESTION, _adapt(CALLING, *style)]):
                     return style
         return False, False
 

@@ -148,7 +148,7 @@ def load_template(
 ) -> ChatTemplate:
     language_model = read_target(target).config
     wrapper = AutoConfig.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
-    ends = [getattr(config, "eos_token_id", None) for config in (language_model, wrapper)]
+    ends: list = [getattr(config, "eos_token_id", None) for config in (language_model, wrapper)]
     with suppress(OSError):  # not every model has a generation config
         ends.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
     stop_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]
