@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 from pydantic import (
@@ -31,6 +31,9 @@ Sources = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstan
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 class TargetSection(Section):
@@ -235,6 +238,30 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"{path}:{problems}") from None
 
 
+def section_from_options(section: type[AnySection], **options: Any) -> AnySection:
+    """From command-line options, where None means not given."""
+    try:
+        return section(**{name: value for name, value in options.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = str(problem["loc"][0]).replace("_", "-")
+        raise UserError(f"--{option}: {problem['msg']}, not {problem['input']!r}.") from None
+
+
+def parse_mapping(name: str, text: str) -> dict[str, Any]:
+    value = _parse_value(name, text)
+    if not isinstance(value, dict):
+        raise UserError(f"{name} must be a mapping such as '{{enable_thinking: false}}', not {text!r}.")
+    return value
+
+
+def _parse_value(name: str, text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise UserError(f"The value of {name} is not valid YAML: {text}") from None
+
+
 def _apply(tree: dict, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
@@ -246,12 +273,9 @@ def _apply(tree: dict, override: str) -> None:
         tree = tree[parent]
         if not isinstance(tree, dict):
             raise UserError(f"Cannot set {key}: '{parent}' is a value, not a section.")
-    try:
-        # Scalars stay text until the schema types them, so `output_dir=007` keeps its name.
-        is_structured = text.startswith(("[", "{")) or text == "null" or "template_options" in parents
-        tree[leaf] = yaml.safe_load(text) if is_structured else text
-    except yaml.YAMLError:
-        raise UserError(f"The value of {key} is not valid YAML: {text}") from None
+    # Scalars stay text until the schema types them, so `output_dir=007` keeps its name.
+    is_structured = text.startswith(("[", "{")) or text == "null" or "template_options" in parents
+    tree[leaf] = _parse_value(key, text) if is_structured else text
 
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,17 +1,17 @@
 """What `prepare` prints."""
 
 import itertools
-import re
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
 
+from draftsmith.errors import printable
+
 if TYPE_CHECKING:
     from draftsmith.data.corpus import Corpus
 
 # Characters that a terminal would act on, or that cannot be written.
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def print_summary(corpus: "Corpus") -> None:
@@ -29,7 +29,7 @@ def print_summary(corpus: "Corpus") -> None:
         )
     if summary["dropped"]:
         lines.append(f"Rows dropped: {summary['dropped']:,}, all listed in {summary['dropped_file']}")
-    Console(soft_wrap=True).print(Text(_printable("\n".join(lines + describe_dropped(summary)))))
+    Console(soft_wrap=True).print(Text(printable("\n".join(lines + describe_dropped(summary)))))
 
 
 def describe_dropped(summary: dict) -> list[str]:
@@ -38,7 +38,7 @@ def describe_dropped(summary: dict) -> list[str]:
         first, *others = entry["places"]
         places = [f"{first} ({entry['detail']})" if entry["detail"] else first, *others]
         places += ["..."] * (entry["count"] > len(places))
-        lines.append(_printable(f"  {entry['count']:,} x {reason}: {', '.join(places)}"))
+        lines.append(printable(f"  {entry['count']:,} x {reason}: {', '.join(places)}"))
     return lines
 
 
@@ -52,10 +52,6 @@ def print_samples(corpus: "Corpus", tokenizer: Any, count: int) -> None:
         text = Text()
         text.append(f"\nSample {index}: {len(tokens):,} tokens, {mask.sum():,} ⟦supervised⟧\n", "bold")
         for is_supervised, run in itertools.groupby(zip(mask, tokens, strict=True), lambda pair: pair[0]):
-            piece = _printable(tokenizer.decode([int(token) for _, token in run]))
+            piece = printable(tokenizer.decode([int(token) for _, token in run]))
             text.append(f"⟦{piece}⟧" if is_supervised else piece, "green" if is_supervised else None)
         console.print(text)
-
-
-def _printable(text: str) -> str:
-    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

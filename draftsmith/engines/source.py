@@ -5,7 +5,9 @@ from typing import Protocol
 
 from draftsmith.data.pack import Features, Pack
 
+PACKS_AHEAD = 4
+
 
 class FeatureSource(Protocol):
     def request(self, pack: Pack) -> Callable[[], Features]:
-        """Called some packs ahead of need, in order. Calling the result waits for the features."""
+        """Called from one thread, up to PACKS_AHEAD packs early. Calling the result waits for the features."""

@@ -40,7 +40,7 @@ def resolve_config(
         changes["windows"] = (windows,) * (section.layers or base.layers)
     config = replace(base, algorithm=algorithm, **changes)
     config = replace(config, own_head=config.own_head or config.is_pruned or trains_head(section, config))
-    _check(config)
+    check_config(config)
     return config
 
 
@@ -132,7 +132,7 @@ def _mask_token(tokenizer: Any, target: TargetInfo) -> int:
     raise UserError("The tokenizer has no spare or special token to use as a mask. Set draft.mask_token_id.")
 
 
-def _check(config: DraftConfig) -> None:
+def check_config(config: DraftConfig) -> None:
     aux, windows = list(config.aux_layers), [window for window in config.windows if window]
     is_dflash2 = config.algorithm == "dflash2"
     rules = {

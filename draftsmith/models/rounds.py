@@ -17,6 +17,14 @@ from draftsmith.models.attention import Places
 
 
 @dataclass(frozen=True)
+class Tiling:
+    depth: int
+    anchors: int | None  # at most, per sample
+    tile_rows: int  # drafted positions: rounds * depth
+    chunk_rows: int
+
+
+@dataclass(frozen=True)
 class Chunk:
     """The part of a tile that goes through the head at once."""
 
@@ -47,25 +55,23 @@ def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.nda
     return np.concatenate(chosen)
 
 
-def make_tiles(
-    pack: Pack, anchors: np.ndarray, depth: int, tile_rows: int, chunk_rows: int, device: torch.device
-) -> list[Tile]:
-    parts = _even_slices(len(anchors), tile_rows // depth)
-    return [_make_tile(pack, anchors[part], depth, chunk_rows, device) for part in parts]
+def make_tiles(pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device) -> list[Tile]:
+    parts = _even_slices(len(anchors), tiling.tile_rows // tiling.depth)
+    return [_make_tile(pack, anchors[part], tiling, device) for part in parts]
 
 
-def _make_tile(pack: Pack, anchors: np.ndarray, depth: int, chunk_rows: int, device: torch.device) -> Tile:
+def _make_tile(pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device) -> Tile:
     documents = np.searchsorted(pack.starts, anchors, side="right") - 1
     starts = pack.starts[documents]
     last_rows = (starts + pack.lengths[documents] - 1)[:, None]
-    wanted = anchors[:, None] + np.arange(depth)
+    wanted = anchors[:, None] + np.arange(tiling.depth)
     previous = np.minimum(wanted, last_rows - 1)
     alive = np.logical_and.accumulate((wanted < last_rows) & pack.mask[previous + 1], axis=1)
     rows, row_of = np.unique(previous, return_inverse=True)
     row_of = row_of.reshape(previous.shape)
     chunks = [
         Chunk(part, slice(int(row_of[part].min()), int(row_of[part].max()) + 1))
-        for part in _even_slices(len(anchors), chunk_rows // depth)
+        for part in _even_slices(len(anchors), tiling.chunk_rows // tiling.depth)
     ]
     arrays = (rows, pack.tokens[rows], row_of, pack.tokens[previous + 1], alive)
     rows_, tokens, row_of_, labels, alive_ = (to_device(array, device) for array in arrays)

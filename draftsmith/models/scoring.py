@@ -4,7 +4,6 @@ Each level runs forward and backward before the next piece starts, so activation
 logits follow the chunk, whatever the length of the pack. Nothing is computed twice.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,12 +23,17 @@ from draftsmith.models.rounds import Chunk, Tile
 
 Tree = TypeVar("Tree")
 
-# Sums that stay on the device: loss, weight, rounds, accepted (per position), agreed and skipped.
-Totals = dict[str, Tensor]
 
+class Totals:
+    """Sums and counts, as views of one vector that stays on the device."""
 
-def new_totals() -> Totals:
-    return defaultdict(int)  # type: ignore[arg-type]
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.accepted = values, values[6:]  # rounds that got as far as each position
+        self.loss, self.weight, self.tokens, self.rounds, self.agreed, self.skipped = values[:6]
+
+    @classmethod
+    def zeros(cls, depth: int, device: torch.device) -> "Totals":
+        return cls(torch.zeros(6 + depth, dtype=torch.float64, device=device))
 
 
 class Scorer:
@@ -51,6 +55,7 @@ class Scorer:
         device, dtype = features.aux.device, self.draft.norm.weight.dtype
         features, is_sound = _blank_unsound_samples(pack, features, totals)
         rows = len(pack.tokens)
+        totals.tokens += rows
         places = Places(pack.starts.repeat(pack.lengths), np.arange(rows) + 1, rows, device)
         next_tokens = to_device(np.roll(pack.tokens, -1), device)  # no round sees a document's last row
         with _cut(self.draft.encode(features.aux.to(dtype), next_tokens, places, None)) as context:
@@ -75,7 +80,7 @@ class Scorer:
             lesson, choices = self._teach(final[tile.rows[chunk.rows]], is_training)
             if choices is not None:
                 expected = choices[row_of]
-                totals["agreed"] += ((expected == labels) & alive)[:, 0].sum()
+                totals.agreed += ((expected == labels) & alive)[:, 0].sum()
 
         logits = self.draft.logits(hidden, previous)
         scores, gradient = score_logits(
@@ -90,10 +95,10 @@ class Scorer:
         if is_training:
             torch.autograd.backward(outputs, gradients)
 
-        totals["loss"] += (loss * scores.weights).sum()
-        totals["weight"] += scores.weights.sum()
-        totals["rounds"] += alive[:, 0].sum()
-        totals["accepted"] += ((scores.guesses == self.draft_ids[expected]) & alive).cumprod(-1).sum(0)
+        totals.loss += (loss * scores.weights).sum()
+        totals.weight += scores.weights.sum()
+        totals.rounds += alive[:, 0].sum()
+        totals.accepted += ((scores.guesses == self.draft_ids[expected]) & alive).cumprod(-1).sum(0)
 
     def _teach(self, final: Tensor, is_training: bool) -> tuple[Lesson | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's
@@ -138,7 +143,7 @@ def _blank_unsound_samples(pack: Pack, features: Features, totals: Totals) -> tu
         0
     )
     faults = documents.new_zeros(len(pack.lengths)).index_add_(0, documents, is_faulty.long())
-    totals["skipped"] += (faults > 0).sum()
+    totals.skipped += (faults > 0).sum()
     is_sound = (faults == 0)[documents]
     aux, *final = (torch.where(is_sound[:, None], states, 0) for states in present)
     return Features(aux, final[0] if final else None), is_sound

@@ -1,0 +1,62 @@
+"""Which samples make each optimiser step. A pure function of their lengths, the seed and the step's size,
+so the position in the data is the step number, on any number of ranks."""
+
+import heapq
+from functools import lru_cache
+
+import numpy as np
+
+LEAST_STEP_TOKENS, MOST_STEP_TOKENS, WANTED_STEPS_PER_EPOCH = 2048, 65536, 512
+
+
+class Schedule:
+    """Each epoch is shuffled and cut into steps of nearly equal tokens. No sample is left over."""
+
+    def __init__(
+        self, samples: np.ndarray, lengths: np.ndarray, tokens_per_step: int | None, seed: int
+    ) -> None:
+        self.samples, self.lengths, self.seed = samples, lengths, seed
+        self.tokens = int(lengths[samples].sum())
+        fitting = 1 << (self.tokens // WANTED_STEPS_PER_EPOCH).bit_length()
+        self.tokens_per_step = tokens_per_step or min(max(fitting, LEAST_STEP_TOKENS), MOST_STEP_TOKENS)
+        self.steps_per_epoch = min(max(round(self.tokens / self.tokens_per_step), 1), len(samples))
+        self._cut = lru_cache(maxsize=1)(self._cut_epoch)
+
+    def epoch(self, step: int) -> int:
+        return step // self.steps_per_epoch
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        order, edges = self._cut(self.epoch(step))
+        index = step % self.steps_per_epoch
+        return order[edges[index] : edges[index + 1]]
+
+    def _cut_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.samples)
+        lengths, steps = self.lengths[order], np.arange(self.steps_per_epoch + 1)
+        edges = np.searchsorted(np.cumsum(lengths) - lengths / 2, steps * self.tokens / self.steps_per_epoch)
+        # A sample longer than a step would leave a step empty: make the edges rise strictly.
+        spare = np.maximum.accumulate(edges - steps).clip(max=len(order) - self.steps_per_epoch)
+        return order, spare + steps
+
+
+def share_out(samples: np.ndarray, lengths: np.ndarray, parts: int) -> list[list[int]]:
+    """Longest first, each to the part with the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0, part) for part in range(parts)]
+    for sample in samples[np.argsort(-lengths[samples], kind="stable")].tolist():
+        load, part = loads[0]
+        heapq.heapreplace(loads, (load + int(lengths[sample]), part))
+        shares[part].append(sample)
+    return shares
+
+
+def into_packs(samples: list[int], lengths: np.ndarray, pack_tokens: int) -> list[list[int]]:
+    """Few packs of even size within the limit. A longer sample goes alone."""
+    alone = [[sample] for sample in samples if lengths[sample] > pack_tokens]
+    rest = np.array([sample for sample in samples if lengths[sample] <= pack_tokens], dtype=np.int64)
+    count = -(-int(lengths[rest].sum()) // pack_tokens)
+    while True:
+        packs = share_out(rest, lengths, count)
+        if all(lengths[pack].sum() <= pack_tokens for pack in packs):
+            return alone + [pack for pack in packs if pack]
+        count += 1 + count // 8

@@ -1,0 +1,98 @@
+"""The training loop."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from draftsmith.data.schedule import Schedule
+from draftsmith.errors import Interrupted, UserError
+from draftsmith.recipe import TrainSection
+from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.feed import Feed
+from draftsmith.train.optimizer import learning_rate
+from draftsmith.train.tracking import Tracker
+from draftsmith.train.trainer import Metrics, Trainer
+
+logger = logging.getLogger(__name__)
+
+MOST_SKIPPED_STEPS = 10  # in a row
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    schedule: Schedule
+    feed: Feed
+    validation_feed: Feed
+    checkpoints: Checkpoints
+    tracker: Tracker
+    section: TrainSection
+    skipped_steps: int = 0
+
+    def run(self, start: int, steps: int, peak_lr: float) -> None:
+        trainer, section = self.trainer, self.section
+        groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
+        with _stop_requests() as requests, self.feed.steps(groups) as next_batches:
+            for step in range(start + 1, steps + 1):
+                lr = learning_rate(step - 1, steps, peak_lr, section)
+                trainer.step(next_batches(), lr)
+                self.tracker.advance()
+                stop_signal = trainer.world.most(max(requests, default=0))
+                is_last = step == steps or bool(stop_signal)
+                is_validated = (step % section.validate_every == 0 or step == steps) and not stop_signal
+                if step % section.log_every == 0 or is_last or is_validated:
+                    metrics = trainer.metrics() | {"lr": lr, "epoch": step / self.schedule.steps_per_epoch}
+                    self._check_progress(metrics)
+                    self.tracker.log(step, metrics | (self.validate() if is_validated else {}))
+                if step % section.save_every == 0 or is_last:
+                    self.checkpoints.save(step, trainer.optimizer)
+                if is_last:
+                    self.checkpoints.wait()
+                    trainer.world.barrier()
+                if stop_signal:
+                    raise Interrupted(f"Saved step {step}. The same command resumes.", stop_signal)
+
+    def validate(self) -> Metrics:
+        samples = self.feed.corpus.validation
+        if not len(samples):
+            return {}
+        with self.validation_feed.steps([(0, samples)]) as next_batches:
+            return {"validation": self.trainer.validate(next_batches())}
+
+    def _check_progress(self, metrics: Metrics) -> None:
+        if metrics["skipped_samples"] and self.trainer.world.is_first:
+            logger.warning(
+                "Skipped %d samples whose target states are not finite.", metrics["skipped_samples"]
+            )
+        self.skipped_steps = (
+            self.skipped_steps + metrics["skipped_steps"] if metrics["grad_norm"] is None else 0
+        )
+        if self.skipped_steps >= MOST_SKIPPED_STEPS:
+            cause = (
+                "the target's hidden states are not finite. If it runs in float16, set target.dtype=bfloat16"
+                if metrics["skipped_samples"]
+                else "the gradients are not finite. Lower train.lr"
+            )
+            raise UserError(f"The last {self.skipped_steps} steps were skipped because {cause}.")
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C are noted, so that the step can end and be saved. A second Ctrl-C stops at once."""
+    requests: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in requests:
+            raise KeyboardInterrupt
+        requests.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield requests
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

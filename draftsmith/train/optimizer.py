@@ -1,0 +1,143 @@
+"""Float32 master weights and moments, sharded by rows over the ranks, behind whole working weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.models.linear import gradient_buffer
+from draftsmith.recipe import TrainSection
+from draftsmith.train.world import World
+
+BETAS, MUON_MOMENTUM, WSD_DECAY_SHARE = (0.9, 0.95), 0.95, 0.2
+
+
+def learning_rate(step: int, steps: int, peak: float, section: TrainSection) -> float:
+    """For the update that follows `step` finished ones. Never zero, so no step is wasted."""
+    warmup = math.ceil(section.warmup * steps)
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    left = (steps - step) / (steps - warmup)
+    if section.lr_decay == "cosine":
+        return peak * math.sin(left * math.pi / 2) ** 2
+    return peak * (
+        left if section.lr_decay == "linear" else min(1.0, (steps - step) / (WSD_DECAY_SHARE * steps))
+    )
+
+
+class Optimizer:
+    """Takes its masters from the model as it stands, then casts the model to `dtype`."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, section: TrainSection, world: World) -> None:
+        self.section, self.world = section, world
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.masters = {name: self._own(weight.detach()).clone() for name, weight in self.weights.items()}
+        model.to(dtype)
+        for name, master in self.masters.items():
+            master.grad = self._own(gradient_buffer(self.weights[name]))
+        self.momenta = {
+            name: torch.zeros_like(master)
+            for name, master in self.masters.items()
+            if section.optimizer == "muon" and master.dim() == 2 and name.startswith(("layers.", "fc."))
+        }
+        self._adam_names = [name for name in self.masters if name not in self.momenta]
+        rest = [self.masters[name] for name in self._adam_names]
+        groups = [
+            {
+                "params": [master for master in rest if master.dim() == 2],
+                "weight_decay": section.weight_decay,
+            },
+            {"params": [master for master in rest if master.dim() != 2], "weight_decay": 0.0},
+        ]
+        self.adam: Any = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+        for master in rest:
+            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[master] = moments | {"step": master.new_zeros(())}
+
+    @torch.no_grad()
+    def step(self, weight: Tensor, lr: float) -> Tensor:
+        """Divide the gradients by the summed `weight` of all ranks, clip, and update, all on the device.
+        Returns the gradient's norm; if that is not finite, nothing has changed."""
+        gradients = [gradient_buffer(each) for each in self.weights.values()]
+        for gradient in gradients:
+            self.world.add_up_rows(gradient)
+        squares = (
+            torch.stack(torch._foreach_norm([self._own(gradient) for gradient in gradients])).square().sum()
+        )
+        squares, weight = self.world.add_up(torch.stack([squares, weight.to(squares)]))
+        norm = squares.sqrt() / weight
+        divisor, is_sound = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
+        self.adam.grad_scale, self.adam.found_inf = divisor, (~is_sound).float()
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        self.adam.step()
+        self._step_muon(divisor, is_sound, lr)
+        torch._foreach_zero_(gradients)
+        self.publish()
+        return norm
+
+    def _step_muon(self, divisor: Tensor, is_sound: Tensor, lr: float) -> None:
+        """Orthogonalising needs a whole matrix, so the ranks take one each in turn."""
+        names = sorted(self.momenta, key=lambda name: self.weights[name].numel())
+        for first in range(0, len(names), self.world.size):
+            turn = names[first : first + self.world.size]
+            for name in turn:  # the working weight is free to hold the update until `publish`
+                momentum, weight = self.momenta[name], self.weights[name]
+                gradient = torch.where(is_sound, self._own(gradient_buffer(weight)) / divisor, momentum)
+                momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+                self._own(weight).copy_(gradient.lerp_(momentum, MUON_MOMENTUM))
+                self.world.share_rows(weight)
+            for name in turn[self.world.rank : self.world.rank + 1]:
+                self.weights[name].copy_(orthogonalise(self.weights[name]))
+            for owner, name in enumerate(turn):
+                master, update = self.masters[name], self.weights[name]
+                self.world.broadcast(update, owner)
+                # This scale gives the update AdamW's usual size, so one learning rate serves both.
+                master.mul_(1 - lr * self.section.weight_decay * is_sound)
+                master.addcmul_(self._own(update), is_sound, value=-lr * 0.2 * max(update.shape) ** 0.5)
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Masters -> working weights."""
+        for name, weight in self.weights.items():
+            self._own(weight).copy_(self.masters[name])
+            self.world.share_rows(weight)
+
+    def whole_masters(self) -> dict[str, Tensor]:
+        """On the first rank's CPU. Every rank must call it."""
+        whole = {}
+        for name, weight in self.weights.items():
+            tensor = self.masters[name].new_empty(weight.shape)
+            self._own(tensor).copy_(self.masters[name])
+            self.world.share_rows(tensor)
+            if self.world.is_first:
+                whole[name] = tensor.cpu()
+        return whole
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, as `weight name/kind`. Each holds this rank's rows of its weight, or a scalar."""
+        state = {f"{name}/master": master for name, master in self.masters.items()}
+        state |= {f"{name}/momentum": momentum for name, momentum in self.momenta.items()}
+        for name in self._adam_names:
+            state |= {
+                f"{name}/{kind}": tensor for kind, tensor in self.adam.state[self.masters[name]].items()
+            }
+        return state
+
+    def own_rows(self, key: str) -> slice:
+        return self.world.own_rows(len(self.weights[key.partition("/")[0]]))
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return tensor[self.world.own_rows(len(tensor))]
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps take every singular value to about 1."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.t() if is_tall else matrix
+    wide = wide / wide.norm().clamp(min=1e-20)
+    for _ in range(5):
+        gram = wide @ wide.t()
+        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
+    return wide.t() if is_tall else wide

@@ -1,0 +1,123 @@
+"""Where metrics go: `metrics.jsonl`, the progress bar, W&B and TensorBoard."""
+
+import importlib.util
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+Sink = Callable[[dict[str, float], int], Any]
+
+
+def check_trackers(recipe: Recipe) -> None:
+    for name in recipe.train.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"train.trackers names {name}, which is not installed. Run: pip install {name}")
+
+
+class Tracker:
+    """Only the first rank's tracker writes anything."""
+
+    def __init__(self, recipe: Recipe, start: int, steps: int, is_active: bool) -> None:
+        self.recipe, self.start, self.steps, self.is_active = recipe, start, steps, is_active
+        self.path = recipe.output_dir / "metrics.jsonl"
+        self.sinks: list[Sink] = []
+        console = Console(stderr=True)
+        columns = (
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left {task.description}"),
+        )
+        self.bar = Progress(
+            *columns,
+            console=console,
+            speed_estimate_period=600,
+            disable=not (is_active and console.is_terminal),
+        )
+        self.task = self.bar.add_task("", total=steps, completed=start)
+
+    @contextmanager
+    def open(self) -> Iterator["Tracker"]:
+        with ExitStack() as stack:
+            if self.is_active:
+                _drop_lines_after(self.path, self.start)
+                self.sinks = [getattr(self, f"_open_{name}")(stack) for name in self.recipe.train.trackers]
+                stack.enter_context(self.bar)
+            yield self
+
+    def advance(self) -> None:
+        self.bar.advance(self.task)
+
+    def log(self, step: int, metrics: dict[str, Any]) -> None:
+        if not self.is_active:
+            return
+        with self.path.open("a") as file:
+            file.write(json.dumps({"step": step} | metrics) + "\n")
+        for sink in self.sinks:
+            sink(dict(_flatten(metrics)), step)
+        if metrics["loss"] is not None and metrics["tokens_per_s"]:
+            summary = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_s']:,.0f} tokens/s"
+            self.bar.update(self.task, description=f" {summary}")
+            if self.bar.disable:
+                left = (self.steps - step) * sum(metrics["seconds_per_step"].values()) / 60
+                logger.info("Step %d of %d: %s, %.0f min left", step, self.steps, summary, left)
+        if validation := metrics.get("validation"):
+            positions = " ".join(f"{share:.0%}" for share in validation["acceptance_per_position"])
+            length = validation["acceptance_length"]
+            logger.info(
+                "Validation at step %d: acceptance length %.2f, by position %s", step, length, positions
+            )
+
+    def _open_wandb(self, stack: ExitStack) -> Sink:
+        import wandb
+
+        id_file = self.recipe.output_dir / "wandb-run-id"
+        run = wandb.init(
+            project=wandb.setup().settings.project or "draftsmith",
+            name=self.recipe.output_dir.name,
+            id=id_file.read_text() if self.start and id_file.exists() else None,
+            resume="allow",
+            dir=self.recipe.output_dir,
+            config=self.recipe.model_dump(mode="json"),
+        )
+        id_file.write_text(stack.enter_context(run).id)
+        run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
+        return lambda scalars, step: run.log(scalars | {"step": step})
+
+    def _open_tensorboard(self, stack: ExitStack) -> Sink:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = str(self.recipe.output_dir / "tensorboard")
+        writer = stack.enter_context(SummaryWriter(folder, purge_step=self.start + 1))
+        return lambda scalars, step: [writer.add_scalar(name, value, step) for name, value in scalars.items()]
+
+
+def _drop_lines_after(path: Path, step: int) -> None:
+    """Steps past the checkpoint will be trained, and logged, again."""
+    with path.open("ab+") as file:
+        file.seek(0)
+        kept = 0
+        for line in file if step else ():
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            kept += len(line)
+        file.truncate(kept)
+
+
+def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value, 1):
+            yield from _flatten(item, f"{name}/{key}" if name else key)
+    elif value is not None:
+        yield name, value

@@ -1,0 +1,125 @@
+"""Small random drafts and ragged packs, and the two routes to their loss and gradients."""
+
+import numpy as np
+import torch
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.models.algorithms import build
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.rounds import Tiling, choose_anchors, make_tiles
+from draftsmith.models.scoring import Scorer, Totals
+from draftsmith.teacher import Teacher
+from tests.models.twin import Twin
+
+VOCAB, WIDTH = 48, 32
+VARIANTS = {
+    "eagle3": {"algorithm": "eagle3", "own_head": True},
+    "eagle3-pruned": {"algorithm": "eagle3", "own_head": True, "draft_vocab_size": 20, "aux_layers": (3,)},
+    "eagle3.1": {"algorithm": "eagle3", "fc_norm": True, "norm_output": True, "aux_layers": (1, 2, 3, 4, 5)},
+    "eagle3-deep": {"algorithm": "eagle3", "windows": (6, None), "qk_norm": True, "attention_bias": True},
+    "eagle3-prenorm": {"algorithm": "eagle3", "norm_before_fc": True, "norm_before_residual": True},
+    "dflash": {"algorithm": "dflash"},
+    "dflash-anchor-first": {"algorithm": "dflash", "sample_from_anchor": True, "own_embedding": True},
+    "dflash-sliding": {"algorithm": "dflash", "windows": (7, None), "own_head": True, "draft_vocab_size": 20},
+    "dflash-two-way-window": {"algorithm": "dflash", "windows": (7,), "causal": False},
+    "dspark": {"algorithm": "dspark", "sample_from_anchor": True},
+    "dspark-gated": {"algorithm": "dspark", "markov_head_type": "gated", "confidence_with_markov": False},
+    "dspark-rnn": {
+        "algorithm": "dspark",
+        "markov_head_type": "rnn",
+        "own_head": True,
+        "draft_vocab_size": 20,
+    },
+    "dflash2": {"algorithm": "dflash2", "conv_taps": 3},
+}
+# One string per document. Answers touch both ends, lie one token apart, or are missing.
+MASKS = ("00111110011111", "1111", "000", "0001101111111111", "011")
+
+
+def make_config(variant, **changes):
+    options = VARIANTS[variant] | changes
+    is_block = options["algorithm"] != "eagle3"
+    base = {
+        "depth": 4,
+        "target_layers": 6,
+        "target_width": WIDTH,
+        "aux_layers": (1, 3, 5),
+        "vocab_size": VOCAB,
+    }
+    base |= {"draft_vocab_size": VOCAB, "width": WIDTH, "intermediate_size": 40, "heads": 4, "kv_heads": 2}
+    base |= {"head_dim": 16, "norm_eps": 1e-6, "rope": {"rope_type": "default", "rope_theta": 100.0}}
+    base |= {"max_positions": 4096, "windows": (None,) * (1 + is_block), "qk_norm": is_block}
+    base |= {"mask_token_id": 5, "markov_rank": 8, "selector_rank": 8}
+    return DraftConfig(**base | options)
+
+
+def make_draft(variant, device="cpu", **changes):
+    torch.manual_seed(0)
+    config = make_config(variant, **changes)
+    teacher = Teacher(torch.randn(VOCAB, WIDTH).to(device), (torch.randn(VOCAB, WIDTH) * 0.3).to(device))
+    draft = build(config, teacher)
+    with torch.no_grad():
+        for weight in draft.parameters():  # so that nothing is the identity or zero
+            weight.add_(torch.randn_like(weight) * 0.1)
+        if config.is_pruned:
+            kept = torch.randperm(VOCAB)[: config.draft_vocab_size].sort().values
+            draft.d2t.copy_(kept - torch.arange(len(kept)))
+    return draft.to(device)
+
+
+def make_pack(config, masks=MASKS, device="cpu"):
+    random = np.random.default_rng(1)
+    tokens = [random.integers(VOCAB, size=len(mask)) for mask in masks]
+    pack = Pack.of(range(len(masks)), tokens, [np.array([flag == "1" for flag in mask]) for mask in masks])
+    states = torch.from_numpy(
+        random.normal(size=(len(pack.tokens), len(config.aux_layers) + 1, WIDTH))
+    ).float()
+    return pack, Features(states[:, :-1].flatten(1).to(device), states[:, -1].to(device))
+
+
+def documents(pack, features):
+    for start, length in zip(pack.starts, pack.lengths, strict=True):
+        rows = slice(start, start + length)
+        yield torch.from_numpy(pack.tokens[rows]), pack.mask[rows], features.aux[rows], features.final[rows]
+
+
+def tiles_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None):
+    tiling = Tiling(draft.config.depth, None, tile_rows, chunk_rows)
+    anchors = choose_anchors(pack, None, [0]) if anchors is None else np.array(anchors)
+    return make_tiles(pack, anchors, tiling, draft.norm.weight.device)
+
+
+def fast(draft, objective, pack, features, **tiling):
+    draft.zero_grad()
+    totals = Totals.zeros(draft.config.depth, features.aux.device)
+    Scorer(draft, objective).score(pack, features, tiles_of(draft, pack, **tiling), totals)
+    return totals, {name: weight.grad for name, weight in draft.named_parameters() if weight.grad is not None}
+
+
+def make_twin(draft):
+    weights = {name: tensor.cpu() for name, tensor in draft.state_dict().items()}
+    weights = {name: t.double() if t.is_floating_point() else t for name, t in weights.items()}
+    for name, weight in draft.named_parameters():
+        weights[name].requires_grad_(weight.requires_grad)
+    return Twin(draft.config, weights, Teacher(draft.teacher.embedding.cpu(), draft.teacher.head.cpu()))
+
+
+def slow(draft, objective, pack, features):
+    twin = make_twin(draft)
+    results = [
+        twin.loss(tokens, mask, aux.double().cpu(), final.double().cpu(), objective)
+        for tokens, mask, aux, final in documents(pack, features)
+    ]
+    loss, weight = (sum(column) for column in zip(*results, strict=True))
+    loss.backward()
+    return loss.item(), float(weight), {name: t.grad for name, t in twin.w.items() if t.grad is not None}
+
+
+def assert_matches(result, reference, tolerance=1e-5):
+    (totals, gradients), (loss, weight, expected) = result, reference
+    assert abs(totals.loss.item() / loss - 1) < tolerance
+    assert abs(totals.weight.item() / weight - 1) < tolerance
+    assert gradients.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert gradient.norm() > 0, name
+        assert (gradients[name].cpu() - gradient).norm() / gradient.norm() < tolerance, name
