@@ -13,7 +13,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_for_cpu(model: nn.Module) -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     if torch.backends.mkldnn.is_available() and not torch.cuda.is_available() and has_fast_bf16():
         for module in model.modules():
             if type(module) is nn.Linear and module.weight.dtype == torch.bfloat16:
@@ -26,7 +26,7 @@ def _blocked_linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tens
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and every new tensor then faults its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):

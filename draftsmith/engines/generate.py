@@ -95,6 +95,7 @@ def _prefill(target: Target, batch: list[R]) -> tuple[KVCache, Tensor, Tensor]:
     mask, tokens = tokens >= 0, tokens.clamp_min(0)
     cache = target.new_cache(shows_spare=tokens.is_cpu and target.has_our_attention)
     columns = max(16, PREFILL_TOKENS.get(target.device.type, 8192) // len(batch))
+    columns = columns if target.can_extend_by_many else longest
     for start in range(0, longest, columns):
         final = _advance(target, cache, tokens[:, start : start + columns], mask[:, : start + columns])
     return cache, mask, final
@@ -103,6 +104,8 @@ def _prefill(target: Target, batch: list[R]) -> tuple[KVCache, Tensor, Tensor]:
 def _advance(target: Target, cache: KVCache, tokens: Tensor, mask: Tensor) -> Tensor:
     """Run the last columns of a left-padded batch, and return each row's last state."""
     positions = mask.sum(1, keepdim=True) + torch.arange(-tokens.shape[1], 0, device=mask.device)
+    if not cache.holds_keys:  # a purely recurrent model multiplies its input by the mask
+        mask = mask[:, -tokens.shape[1] :]
     return target.run(tokens, cache=cache, attention_mask=mask, position_ids=positions.clamp_min(0))[1][:, -1]
 
 

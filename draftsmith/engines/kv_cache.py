@@ -69,6 +69,7 @@ class KVCache(DynamicCache):
         self.layers: list[Any] = [
             InPlaceLayer(shows_spare) if type(old) in plain else old for old in self.layers
         ]
+        self.holds_keys = any(isinstance(layer, CacheLayerMixin) for layer in self.layers)
         # These fold the past into a state, from which no token can be taken out again.
         self.recurrent_layers = [
             index

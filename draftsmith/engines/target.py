@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -45,8 +45,11 @@ class Target:
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "cache")
 
         tokens = self.probe_tokens(16)[None]
+        is_swappable = self.decoder.is_backend_compatible()
+        if is_swappable:  # the default, SDPA, may leave out soft-capping
+            self.decoder.config._attn_implementation = "eager"
         own_logits = model(input_ids=tokens, use_cache=False).logits
-        if self.decoder.is_backend_compatible():
+        if is_swappable:
             self.decoder.config._attn_implementation = MASKED
         self.teacher = _find_teacher(self, self.run(tokens)[1], own_logits)
         if self.device.type == "cpu":
@@ -59,6 +62,21 @@ class Target:
     @property
     def has_our_attention(self) -> bool:
         return self.decoder.config._attn_implementation == MASKED
+
+    @cached_property
+    def can_extend_by_many(self) -> bool:
+        """Some recurrent layers start afresh whenever they are given more than one token."""
+        if not self.new_cache().recurrent_layers:
+            return True
+        tokens = self.probe_tokens(12)[None]
+
+        def error(pieces: list[int]) -> float:
+            cache = self.new_cache()
+            final = torch.cat([self.run(piece, cache=cache)[1] for piece in tokens.split(pieces, 1)], 1)
+            return _median_error(final[:, 8:], self.run(tokens)[1][:, 8:])
+
+        rounding = max(error([8, 1, 1, 1, 1]), torch.finfo(self.info.dtype).eps, 1e-5)
+        return error([8, 4]) < 4 * rounding
 
     def new_cache(self, shows_spare: bool = False) -> KVCache:
         return KVCache(self.decoder.config, shows_spare)
@@ -129,10 +147,13 @@ def max_positions(info: TargetInfo) -> int:
 
 
 def states_agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """Equal but for rounding. The median row decides, as rounding may send a token to another expert."""
+    return _median_error(ours, theirs) < (1e-3 if dtype == torch.float32 else 0.1)
+
+
+def _median_error(ours: Tensor, theirs: Tensor) -> float:
+    """Relative, of the median row, since rounding alone may send a token to another expert."""
     ours, theirs = ours.float(), theirs.float()
-    error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median()
-    return bool(error < (1e-3 if dtype == torch.float32 else 0.1))
+    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
 
 
 def _find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith.engines.sampling import Sampling, argmax, sample
 from draftsmith.engines.target import Target
+from draftsmith.errors import UserError
 
 
 class Proposer(Protocol):
@@ -77,6 +78,11 @@ def decode(
     stop_ids: Collection[int],
     min_confidence: float = 0.0,
 ) -> Decoded:
+    if draft is not None and not target.can_extend_by_many:
+        raise UserError(
+            f"transformers cannot verify several tokens at once for '{target.info.name}': its recurrent "
+            "layers forget their state. Measure this draft in a serving engine."
+        )
     max_new_tokens = min(max_new_tokens, target.max_positions - len(prompt))
     aux_layers = draft.config.aux_layers if draft is not None else ()
     cache, context = target.new_cache(), None

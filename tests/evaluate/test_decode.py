@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from draftsmith.engines.sampling import Sampling
+from draftsmith.engines.target import load_target
+from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
 from draftsmith.models.algorithms import ALGORITHMS, build
 from draftsmith.models.resolve import resolve_config
-from draftsmith.recipe import DraftSection
+from draftsmith.recipe import DraftSection, TargetSection
 from tests import tiny
-from tests.families import FAMILIES
+from tests.families import FAMILIES, save_family
 from tests.target.helpers import load_family, random_prompt, reference_answer
 
 
@@ -79,6 +81,19 @@ def test_the_last_round_counts_in_full_though_the_answer_ends_within_it():
             target, ScriptedDraft(prompt + answer, right=[3]), prompt, verifier(), limit, stop_ids
         )
         assert (result.tokens, result.accepted) == (answer[:7], [3, 3])
+
+
+def test_a_target_that_forgets_its_state_when_given_several_tokens_is_refused(tmp_path):
+    target = load_target(TargetSection(model=save_family("qwen3_5", tmp_path)), "cpu")
+
+    def forget(module, args, kwargs):
+        cache = kwargs.get("cache") or kwargs.get("past_key_values")
+        if cache is not None and kwargs["input_ids"].shape[1] > 1:
+            cache.layers[0] = target.new_cache().layers[0]
+
+    target.decoder.register_forward_pre_hook(forget, with_kwargs=True)
+    with pytest.raises(UserError, match="several tokens"):
+        decode(target, ScriptedDraft([0] * 9, [3]), [0, 0], verifier(), 4, ())
 
 
 def test_drafts_stop_at_the_targets_last_position():

@@ -2,10 +2,13 @@ import random
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from draftsmith.engines.generate import Request, generate
 from draftsmith.engines.sampling import Sampling, sample
+from draftsmith.engines.target import load_target
+from draftsmith.recipe import TargetSection
+from tests import tiny
 from tests.families import FAMILIES
 from tests.target.helpers import load_family, random_prompt, reference_answer
 
@@ -29,6 +32,15 @@ def test_prefill_in_chunks_changes_nothing(family, monkeypatch):
     requests = [Request(random_prompt(length), 4) for length in (3, 30, 49)]
     for request in generate(target, requests, Sampling(), (), batch_size=8):
         assert request.answer == reference_answer(reference, request.prompt, 4)
+
+
+def test_a_purely_recurrent_target_is_batched_too(tmp_path):
+    folder = str(tiny.save_target(tmp_path, "mamba"))
+    target = load_target(TargetSection(model=folder), "cpu")
+    requests = [Request(random_prompt(length), 6) for length in (12, 26)]
+    for request in generate(target, requests, Sampling(), (), batch_size=8):
+        reference = AutoModelForCausalLM.from_pretrained(folder)
+        assert request.answer == reference_answer(reference, request.prompt, 6)
 
 
 def test_sampled_answers_follow_their_seed_and_the_cache_keeps_to_its_budget():
