@@ -187,6 +187,17 @@ class TrainSection(Section):
     """Where metrics go besides `metrics.jsonl`."""
 
 
+class ParallelSection(Section):
+    """The ranks form a mesh of data x ring x Ulysses. The last two share each pack between them."""
+
+    ulysses: PositiveInt = 1
+    """Ranks that trade rows for heads around attention. Keep them on one node."""
+    ring: PositiveInt = 1
+    """Ranks that each hold part of the context, and pass queries round a ring."""
+    shards: PositiveInt | None = None
+    """Ranks that share one copy of the optimiser's state: 1 replicates it. Unset: all of them."""
+
+
 class Recipe(Section):
     target: TargetSection
     draft: DraftSection = DraftSection()
@@ -195,6 +206,7 @@ class Recipe(Section):
     engine: EngineSection = EngineSection()
     loss: LossSection = LossSection()
     train: TrainSection = TrainSection()
+    parallel: ParallelSection = ParallelSection()
     output_dir: UserPath
     """The run directory. The same command with the same directory resumes."""
 

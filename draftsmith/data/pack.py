@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +23,12 @@ class Pack:
             np.asarray(samples), lengths, np.concatenate(tokens).astype(np.int64), np.concatenate(masks) != 0
         )
 
-    @property
+    @cached_property
+    def documents(self) -> np.ndarray:
+        """The document of each row."""
+        return np.arange(len(self.lengths)).repeat(self.lengths)
+
+    @cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
@@ -33,10 +39,10 @@ class Pack:
 
 @dataclass(frozen=True)
 class Features:
-    """Row t belongs to token t: nothing is shifted."""
+    """The target's states at the rows asked for. Row t belongs to token t: nothing is shifted."""
 
     aux: Tensor  # [rows, aux layers * width], shallowest first
-    final: Tensor | None  # [rows, width], after the final norm; None if the loss needs no teacher
+    final: Tensor | None  # [rows, width], after the final norm; None if no row was asked for
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.data.pack import Features, Pack
+from draftsmith.data.pack import Features, to_device
 from draftsmith.engines.attention import MASKED, PACKED
+from draftsmith.engines.source import Request
 from draftsmith.engines.target import Target, states_agree
 from draftsmith.spec import CaptureSpec
 
@@ -19,26 +20,30 @@ logger = logging.getLogger(__name__)
 
 
 class LocalSource:
-    def __init__(self, target: Target, spec: CaptureSpec, with_final: bool) -> None:
-        self.target, self.aux_layers, self.with_final = target, spec.aux_layers, with_final
+    def __init__(self, target: Target, spec: CaptureSpec) -> None:
+        self.target, self.teacher, self.aux_layers = target, target.teacher, spec.aux_layers
         self.can_pack = self._packing_is_exact()
         if not self.can_pack:
             logger.info("This target's documents cannot share a pass, so they are captured one at a time.")
 
-    def request(self, pack: Pack) -> Callable[[], Features]:
-        return partial(self._capture, pack)
+    def request(self, request: Request) -> Callable[[], Features]:
+        return partial(self._capture, request)
 
-    def _capture(self, pack: Pack) -> Features:
-        inputs = torch.from_numpy(np.stack([pack.tokens, pack.positions]))
-        if self.target.device.type == "cuda":
-            inputs = inputs.pin_memory()
-        inputs = inputs.to(self.target.device, non_blocking=True)
+    def _capture(self, request: Request) -> Features:
+        pack, with_final = request.pack, len(request.final_rows) > 0
+        inputs = to_device(np.stack([pack.tokens, pack.positions]), self.target.device)
         passes = self._group(pack.lengths.tolist())
-        run = self._run_packed if self.can_pack else self._run_alone
         parts = inputs.split([sum(lengths) for lengths in passes], 1)
-        outputs = [run(part[:1], part[1:], lengths) for part, lengths in zip(parts, passes, strict=True)]
+        outputs = [
+            self._run_packed(part[:1], part[1:], lengths, with_final)
+            if self.can_pack
+            else self.target.run(part[:1], self.aux_layers, with_final)
+            for part, lengths in zip(parts, passes, strict=True)
+        ]
         aux, final = zip(*outputs, strict=True)
-        return Features(_join(aux), _join(final) if self.with_final else None)
+        return Features(
+            _take(aux, request.aux_rows), _take(final, request.final_rows) if with_final else None
+        )
 
     def _group(self, lengths: list[int]) -> list[list[int]]:
         if self.can_pack and self.target.device.type != "cpu":
@@ -51,17 +56,16 @@ class LocalSource:
                 passes.append([length])
         return passes
 
-    def _run_alone(self, tokens: Tensor, positions: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
-        return self.target.run(tokens, self.aux_layers, self.with_final)
-
-    def _run_packed(self, tokens: Tensor, positions: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
+    def _run_packed(
+        self, tokens: Tensor, positions: Tensor, lengths: list[int], with_final: bool = True
+    ) -> tuple[Tensor, Tensor]:
         config = self.target.decoder.config
         config._attn_implementation = PACKED
         try:
             return self.target.run(
                 tokens,
                 self.aux_layers,
-                self.with_final,
+                with_final,
                 position_ids=positions,
                 document_lengths=lengths,
                 # Given no mask, transformers would read the positions back from the GPU to look for seams.
@@ -85,13 +89,13 @@ class LocalSource:
         except (TypeError, AttributeError, ValueError) as error:  # it drops our argument or reads the mask
             logger.debug("The packed pass failed: %r", error)
             return False
-        deepest = 1 if self.with_final else 0
-        packed, after_other = (run[deepest][0, lengths[0] :] for run in runs)
-        alone = self.target.run(second, self.aux_layers, self.with_final)[deepest][0]
+        packed, after_other = (final[0, lengths[0] :] for _, final in runs)
+        alone = self.target.run(second)[1][0]
         # Shapes are equal, so without a leak these two are nearly always the same to the bit.
         is_sealed = torch.allclose(packed, after_other, rtol=1e-4, atol=1e-4)
         return is_sealed and states_agree(packed, alone, self.target.info.dtype)
 
 
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[0]
+def _take(parts: tuple[Tensor, ...], rows: np.ndarray) -> Tensor:
+    states = (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[0]
+    return states if len(rows) == len(states) else states.index_select(0, to_device(rows, states.device))

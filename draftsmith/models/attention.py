@@ -29,15 +29,26 @@ class Places:
     def last_rows(self) -> Tensor:
         return to_device(self.stops - 1, self.device)
 
+    def ranges(self, window: int | None, offsets: range) -> np.ndarray:
+        """Starts and stops of one query per place and offset, at the place's position plus that offset."""
+        starts, stops = self.starts.repeat(len(offsets)), self.stops.repeat(len(offsets))
+        if window:
+            starts = np.maximum(starts, stops + np.tile(offsets, len(self.stops)) - window + 1)
+        return np.stack([starts, stops])
+
     def kernel(self, window: int | None, offsets: range) -> kernels.Kernel:
-        """For one query per place and offset, standing at the place's position plus that offset."""
         key = (window, offsets) if window else (len(offsets),)
         if key not in self._kernels:
-            starts, stops = self.starts.repeat(len(offsets)), self.stops.repeat(len(offsets))
-            if window:
-                starts = np.maximum(starts, stops + np.tile(offsets, len(self.stops)) - window + 1)
-            self._kernels[key] = choose_kernel(starts, stops, self.context_rows, self.device)
+            self._kernels[key] = self._build_kernel(window, offsets)
         return self._kernels[key]
+
+    def share(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values of these places' own rows, in the form that kernels take."""
+        return keys, values
+
+    def _build_kernel(self, window: int | None, offsets: range) -> kernels.Kernel:
+        starts, stops = self.ranges(window, offsets)
+        return choose_kernel(starts, stops, self.context_rows, self.device)
 
 
 def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:

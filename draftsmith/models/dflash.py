@@ -56,7 +56,7 @@ class DFlash(Draft):
         heads = [
             layer.self_attn.heads(layer.self_attn.project(states, "kv"), rotation) for layer in self.stack
         ]
-        return Context([append_keys(past, index, each) for index, each in enumerate(heads)], [])
+        return Context([append_keys(past, index, each, places) for index, each in enumerate(heads)], [])
 
     def hidden(self, context: Context, tile: Tile) -> Tensor:
         return self._fill_blocks(context, tile.places, tile.tokens[tile.row_of[:, 0]])

@@ -122,8 +122,10 @@ class Draft(nn.Module, ABC):
         return spread.index_copy_(-1, kept, logits)
 
 
-def append_keys(past: Context | None, layer: int, heads: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+def append_keys(
+    past: Context | None, layer: int, heads: dict[str, Tensor], places: Places
+) -> tuple[Tensor, Tensor]:
     if past is None:
-        return heads["k"], heads["v"]
+        return places.share(heads["k"], heads["v"])
     keys, values = past.layers[layer]
     return torch.cat([keys, heads["k"]]), torch.cat([values, heads["v"]])

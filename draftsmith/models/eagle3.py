@@ -87,7 +87,7 @@ class Eagle3(Draft):
             is_last = layer is self.stack[-1]  # no later layer needs its output
             residual, projections = layer.read(state, token_share, "kv" if is_last else "qkv")
             heads = layer.self_attn.heads(projections, rotation)
-            layers.append(append_keys(past, index, heads))
+            layers.append(append_keys(past, index, heads, places))
             if not is_last:
                 state = layer.finish(
                     residual, attend(heads["q"], layers[-1], places.kernel(window, range(-1, 0)))

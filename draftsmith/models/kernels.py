@@ -35,9 +35,9 @@ class Blockwise:
     BLOCK = 192
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
-        new_documents = np.flatnonzero(starts[1:] >= stops[:-1]) + 1
+        breaks = np.flatnonzero((starts[1:] >= stops[:-1]) | (stops[1:] < stops[:-1])) + 1
         self.blocks = []
-        for first, last in pairwise([0, *new_documents, len(starts)]):
+        for first, last in pairwise([0, *breaks, len(starts)]):
             edges = np.linspace(first, last, -(-(last - first) // self.BLOCK) + 1).astype(int)
             for rows in map(slice, edges[:-1], edges[1:]):
                 span = np.arange(starts[rows].min(), stops[rows].max())

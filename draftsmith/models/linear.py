@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from draftsmith.models.compiler import wide_dtype
 
 ALL = slice(None)
+CPU_ROWS = 2048  # of a weight's gradient at a time, so that the product is still in cache when it is added
 
 
 def gradient_buffer(weight: Tensor) -> Tensor:
@@ -32,6 +33,8 @@ class _Project(torch.autograd.Function):
         for weight, grad in zip(ctx.weights, grads, strict=True):
             if weight.requires_grad:
                 _add_product(gradient_buffer(weight)[:, ctx.columns], grad.t(), inputs)
+                if watcher := getattr(weight, "watcher", None):
+                    watcher.close_use(weight)
             if ctx.needs_input_grad[0]:
                 part = weight[:, ctx.columns]
                 inputs_grad = grad @ part if inputs_grad is None else inputs_grad.addmm_(grad, part)
@@ -44,11 +47,16 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif total.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        total.add_(left @ right)
+        for rows, part in zip(total.split(CPU_ROWS), left.split(CPU_ROWS), strict=True):
+            rows.add_(part @ right)
 
 
 def project(inputs: Tensor, weights: Sequence[Tensor], columns: slice = ALL) -> list[Tensor]:
-    """`inputs @ weight[:, columns].T` for each weight."""
+    """`inputs @ weight[:, columns].T` for each weight. A weight's `watcher`, if it has one, hears of
+    each use and of each use's backward pass."""
+    for weight in weights if torch.is_grad_enabled() else ():
+        if watcher := getattr(weight, "watcher", None):
+            watcher.open_use(weight)
     outputs = _Project.apply(inputs.flatten(0, -2), columns, *weights)
     return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
 

@@ -5,16 +5,19 @@ that a sampled draft is accepted. Every term's gradient is a mix of q, p, the la
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from draftsmith.models.compiler import compiled, wide_dtype
 from draftsmith.recipe import LossTerm
 
 LK_SHARPNESS = 3.0  # the hybrid is KL with weight exp(-3 * overlap), and TV for the rest
 LEAST_OVERLAP = 1e-5
+CPU_LOGITS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,31 @@ def make_lesson(logits: Tensor, whole_lse: Tensor | None) -> Lesson:
     return Lesson(p, -(log_p.mul_(p)).sum(-1), mass)
 
 
-@compiled
 def score_logits(
+    logits: Tensor, labels: Tensor, alive: Tensor, row_of: Tensor, *rest: Any
+) -> tuple[Scores, Tensor]:
+    """Scores of [rounds, depth, vocabulary] logits, and the gradient of their weighted sum."""
+    if not logits.is_cpu:
+        return _score(logits, labels, alive, row_of, *rest)
+    # Uncompiled, each operation is a pass over the logits, so take as many as stay in the cache.
+    rounds = max(1, CPU_LOGITS // logits[0].numel())
+    gradient, scores = torch.empty_like(logits), []
+    for out, *part in zip(*(t.split(rounds) for t in (gradient, logits, labels, alive, row_of)), strict=True):
+        part_scores, out[:] = _score(*part, *rest)
+        scores.append(part_scores)
+    return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *scores), gradient
+
+
+@compiled
+def _score(
     logits: Tensor,
     labels: Tensor,
     alive: Tensor,
-    lesson: Lesson | None,
     row_of: Tensor,
+    lesson: Lesson | None,
     objective: Objective,
     with_overlap: bool,
 ) -> tuple[Scores, Tensor]:
-    """Scores of [rounds, depth, vocabulary] logits, and the gradient of their weighted sum."""
     terms = objective.terms
     log_q = logits.log_softmax(-1, dtype=wide_dtype(logits))
     has_label, label_index = labels >= 0, labels.clamp(min=0)[..., None]
@@ -83,7 +100,7 @@ def score_logits(
     kl = torch.full_like(ce, terms.get("kl", 0.0))
     loss, q_factor = -ce * label_log_q, None
     if lesson is not None:
-        p = lesson.probabilities[row_of]
+        p = F.embedding(row_of, lesson.probabilities)
         if with_overlap:
             true_p = p if lesson.mass is None else p * lesson.mass[row_of][..., None]
             overlap = torch.minimum(q, true_p).sum(-1)

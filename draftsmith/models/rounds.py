@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.pack import Pack, to_device
+from draftsmith.data.shares import deal
+from draftsmith.group import SequenceGroup
 from draftsmith.models.attention import Places
+from draftsmith.models.sequence import SpreadPlaces
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,33 @@ class Chunk:
     """The part of a tile that goes through the head at once."""
 
     rounds: slice
-    rows: slice  # of `Tile.rows`
+    rows: slice  # of the tile's distinct rows
 
 
 @dataclass(frozen=True)
 class Tile:
+    """Neighbouring rounds share most of their rows a + j, so a tile lists the distinct ones."""
+
     places: Places  # one per round
-    rows: Tensor  # the distinct pack rows a + j; neighbouring rounds share most of theirs
-    tokens: Tensor  # the token at each of those rows
-    row_of: Tensor  # [rounds, depth] index into `rows`
+    documents: Tensor  # [rounds]
+    tokens: Tensor  # [distinct rows]
+    finals: Tensor  # [distinct rows] index into the plan's final rows
+    row_of: Tensor  # [rounds, depth] index into the distinct rows
     labels: Tensor  # [rounds, depth]
     alive: Tensor  # [rounds, depth] false from the first draft that lies outside the answer
     chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One rank's part of a pack."""
+
+    pack: Pack
+    aux_rows: np.ndarray  # the pack rows that it turns into context
+    final_rows: np.ndarray  # the pack rows that teach its rounds
+    places: Places  # one per aux row
+    next_tokens: Tensor  # one per aux row
+    tiles: list[Tile]
 
 
 def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.ndarray:
@@ -55,28 +73,68 @@ def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.nda
     return np.concatenate(chosen)
 
 
-def make_tiles(pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device) -> list[Tile]:
-    parts = _even_slices(len(anchors), tiling.tile_rows // tiling.depth)
-    return [_make_tile(pack, anchors[part], tiling, device) for part in parts]
+def plan_pack(
+    pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device, group: SequenceGroup
+) -> Plan:
+    """Ranks attend together, so all get equally many tiles. One with no round for a tile, or with no
+    row at all, gets a filler that nothing sees or learns from."""
+    rank, ranks = group.all.rank, range(group.all.size)
+    anchor_owners, row_owners = deal(pack, anchors, len(ranks))
+    held = [np.flatnonzero(row_owners == each) for each in ranks]
+    rows = [each if len(each) else np.array([-1]) for each in held]
+    shares = [anchors[anchor_owners == each] for each in ranks]
+    tile_count = len(_even_slices(max(map(len, shares)), tiling.tile_rows // tiling.depth))
+    by_tile = list(zip(*(np.array_split(share, tile_count) for share in shares), strict=True))
+
+    def places(stops: Sequence[np.ndarray]) -> Places:
+        stops = [each if len(each) else anchors[:1] for each in stops]
+        starts = [pack.starts[pack.documents[each - 1]] for each in stops]
+        everyone = [Places(*bounds, len(pack.tokens), device) for bounds in zip(starts, stops, strict=True)]
+        return SpreadPlaces(everyone, rows, group) if len(ranks) > 1 else everyone[0]
+
+    tile_places = [places(parts) for parts in by_tile]
+    final_rows = np.unique(
+        np.concatenate([_previous_rows(pack, each.stops, tiling.depth) for each in tile_places])
+    )
+    tiles = [
+        _make_tile(pack, each, final_rows, tiling, is_filler=not len(parts[rank]))
+        for each, parts in zip(tile_places, by_tile, strict=True)
+    ]
+    aux_rows = rows[rank].clip(min=0)
+    next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)  # no round sees a document's last row
+    return Plan(
+        pack, aux_rows, final_rows, places([each.clip(min=0) + 1 for each in rows]), next_tokens, tiles
+    )
 
 
-def _make_tile(pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device) -> Tile:
-    documents = np.searchsorted(pack.starts, anchors, side="right") - 1
-    starts = pack.starts[documents]
-    last_rows = (starts + pack.lengths[documents] - 1)[:, None]
-    wanted = anchors[:, None] + np.arange(tiling.depth)
-    previous = np.minimum(wanted, last_rows - 1)
-    alive = np.logical_and.accumulate((wanted < last_rows) & pack.mask[previous + 1], axis=1)
-    rows, row_of = np.unique(previous, return_inverse=True)
-    row_of = row_of.reshape(previous.shape)
+def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
+    """Row a + j for each round and draft, held back where no token of the document would follow it."""
+    last_rows = (pack.starts + pack.lengths - 1)[pack.documents[anchors], None]
+    return np.minimum(anchors[:, None] + np.arange(depth), last_rows - 1)
+
+
+def _make_tile(pack: Pack, places: Places, final_rows: np.ndarray, tiling: Tiling, is_filler: bool) -> Tile:
+    anchors = places.stops
+    previous = _previous_rows(pack, anchors, tiling.depth)
+    is_inside = previous == anchors[:, None] + np.arange(tiling.depth)
+    alive = np.logical_and.accumulate(is_inside & pack.mask[previous + 1], axis=1) & (not is_filler)
+    rows = np.unique(previous)
+    row_of = np.searchsorted(rows, previous)
+    arrays = {
+        "documents": pack.documents[anchors],
+        "tokens": pack.tokens[rows],
+        "finals": np.searchsorted(final_rows, rows),
+        "row_of": row_of,
+        "labels": pack.tokens[previous + 1],
+        "alive": alive,
+    }
     chunks = [
         Chunk(part, slice(int(row_of[part].min()), int(row_of[part].max()) + 1))
         for part in _even_slices(len(anchors), tiling.chunk_rows // tiling.depth)
     ]
-    arrays = (rows, pack.tokens[rows], row_of, pack.tokens[previous + 1], alive)
-    rows_, tokens, row_of_, labels, alive_ = (to_device(array, device) for array in arrays)
-    places = Places(starts, anchors, len(pack.tokens), device)
-    return Tile(places, rows_, tokens, row_of_, labels, alive_, chunks)
+    return Tile(
+        places, chunks=chunks, **{name: to_device(array, places.device) for name, array in arrays.items()}
+    )
 
 
 def _even_slices(count: int, most: int) -> list[slice]:

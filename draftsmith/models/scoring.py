@@ -4,22 +4,21 @@ Each level runs forward and backward before the next piece starts, so activation
 logits follow the chunk, whatever the length of the pack. Nothing is computed twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from draftsmith.data.pack import Features, Pack, to_device
-from draftsmith.models.attention import Places
+from draftsmith.data.pack import Features, to_device
+from draftsmith.group import Group
 from draftsmith.models.compiler import compiled, wide_dtype, widen
 from draftsmith.models.draft import Draft
 from draftsmith.models.losses import Lesson, Objective, first_argmax, make_lesson, score_logits
-from draftsmith.models.rounds import Chunk, Tile
+from draftsmith.models.rounds import Chunk, Plan, Tile
 
 Tree = TypeVar("Tree")
 
@@ -36,14 +35,18 @@ class Totals:
         return cls(torch.zeros(6 + depth, dtype=torch.float64, device=device))
 
 
+def needs_teacher(draft: Draft, objective: Objective) -> bool:
+    return objective.needs_teacher or draft.needs_overlap
+
+
 class Scorer:
     """With gradients enabled, adds the gradient of the summed loss to the draft's. Without, it validates:
     drafts are then judged by the target's own choice rather than by the data's token."""
 
-    def __init__(self, draft: Draft, objective: Objective) -> None:
-        self.draft, self.objective, self.kept = draft, objective, draft.kept_ids
+    def __init__(self, draft: Draft, objective: Objective, group: Group) -> None:
+        self.draft, self.objective, self.group, self.kept = draft, objective, group, draft.kept_ids
         self.with_overlap = objective.needs_overlap or draft.needs_overlap
-        self.needs_teacher = objective.needs_teacher or self.with_overlap
+        self.needs_teacher = needs_teacher(draft, objective)
         teacher, device = draft.teacher, draft.teacher.head.device
         self.draft_ids = torch.arange(draft.config.vocab_size, device=device)
         if self.kept is not None:
@@ -51,22 +54,28 @@ class Scorer:
             self.kept_teacher = replace(teacher, head=teacher.head[self.kept], bias=bias)
             self.draft_ids.fill_(-1)[self.kept] = torch.arange(len(self.kept), device=device)
 
-    def score(self, pack: Pack, features: Features, tiles: list[Tile], totals: Totals) -> None:
-        device, dtype = features.aux.device, self.draft.norm.weight.dtype
-        features, is_sound = _blank_unsound_samples(pack, features, totals)
-        rows = len(pack.tokens)
-        totals.tokens += rows
-        places = Places(pack.starts.repeat(pack.lengths), np.arange(rows) + 1, rows, device)
-        next_tokens = to_device(np.roll(pack.tokens, -1), device)  # no round sees a document's last row
-        with _cut(self.draft.encode(features.aux.to(dtype), next_tokens, places, None)) as context:
-            for tile in tiles:
-                tile = replace(tile, alive=tile.alive & is_sound[tile.places.last_rows, None])
-                parts = self.draft.hidden(context, tile).split(
-                    [c.rounds.stop - c.rounds.start for c in tile.chunks]
-                )
-                with _cut(parts, is_shared=False) as hiddens:
+    def score(
+        self,
+        plan: Plan,
+        features: Features,
+        totals: Totals,
+        on_last_backward: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_last_backward` is called once the pack has no forward work left."""
+        features, is_sound = _blank_unsound_samples(plan, features, self.group)
+        if self.group.rank == 0:
+            totals.tokens += len(plan.pack.tokens)
+            totals.skipped += (~is_sound).sum()
+        aux = features.aux.to(self.draft.norm.weight.dtype)
+        with _cut(self.draft.encode(aux, plan.next_tokens, plan.places, None)) as context:
+            for number, tile in enumerate(plan.tiles, 1):
+                tile = replace(tile, alive=tile.alive & is_sound[tile.documents, None])
+                sizes = [chunk.rounds.stop - chunk.rounds.start for chunk in tile.chunks]
+                with _cut(self.draft.hidden(context, tile).split(sizes), is_shared=False) as hiddens:
                     for chunk, hidden in zip(tile.chunks, hiddens, strict=True):
                         self._score_chunk(hidden, tile, chunk, features.final, totals)
+                    if on_last_backward and number == len(plan.tiles):
+                        on_last_backward()
 
     def _score_chunk(
         self, hidden: Tensor, tile: Tile, chunk: Chunk, final: Tensor | None, totals: Totals
@@ -77,14 +86,14 @@ class Scorer:
         is_training, lesson, expected = torch.is_grad_enabled(), None, labels
         if self.needs_teacher or not is_training:
             assert final is not None
-            lesson, choices = self._teach(final[tile.rows[chunk.rows]], is_training)
+            lesson, choices = self._teach(final[tile.finals[chunk.rows]], is_training)
             if choices is not None:
                 expected = choices[row_of]
                 totals.agreed += ((expected == labels) & alive)[:, 0].sum()
 
         logits = self.draft.logits(hidden, previous)
         scores, gradient = score_logits(
-            logits.detach(), self.draft_ids[labels], alive, lesson, row_of, self.objective, self.with_overlap
+            logits.detach(), self.draft_ids[labels], alive, row_of, lesson, self.objective, self.with_overlap
         )
         scores = self.draft.refine(hidden, previous, logits.detach(), scores)
         loss, outputs, gradients = scores.loss, [logits], [gradient]
@@ -134,16 +143,17 @@ def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
         torch.autograd.backward(*zip(*reached, strict=True))
 
 
-def _blank_unsound_samples(pack: Pack, features: Features, totals: Totals) -> tuple[Features, Tensor]:
-    """Zero the states of samples that hold a NaN or an infinity, and say which rows are sound."""
+def _blank_unsound_samples(plan: Plan, features: Features, group: Group) -> tuple[Features, Tensor]:
+    """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are sound."""
     device = features.aux.device
-    documents = to_device(np.arange(len(pack.lengths)).repeat(pack.lengths), device)
-    present = [states for states in (features.aux, features.final) if states is not None]
-    is_faulty = ~torch.stack([states.sum(-1, dtype=wide_dtype(states)) for states in present]).isfinite().all(
-        0
-    )
-    faults = documents.new_zeros(len(pack.lengths)).index_add_(0, documents, is_faulty.long())
-    totals.skipped += (faults > 0).sum()
-    is_sound = (faults == 0)[documents]
-    aux, *final = (torch.where(is_sound[:, None], states, 0) for states in present)
+    parts = [
+        (states, to_device(plan.pack.documents[rows], device))
+        for states, rows in ((features.aux, plan.aux_rows), (features.final, plan.final_rows))
+        if states is not None
+    ]
+    faults = torch.zeros(len(plan.pack.lengths), device=device)
+    for states, documents in parts:
+        faults.index_add_(0, documents, (~states.sum(-1, dtype=wide_dtype(states)).isfinite()).float())
+    is_sound = group.add_up(faults) == 0
+    aux, *final = (torch.where(is_sound[documents, None], states, 0) for states, documents in parts)
     return Features(aux, final[0] if final else None), is_sound

@@ -36,9 +36,7 @@ class Checkpoints:
         """The step to resume from, or 0. Refuses another run's checkpoint. Every rank must call it."""
         step = max(self._complete_steps(), default=0)
         if self.world.most(step) != step:
-            raise UserError(
-                f"The ranks see different checkpoints in {self.folder}. It must be on shared storage."
-            )
+            raise UserError(f"The ranks see different checkpoints in {self.folder}. Use shared storage.")
         if step:
             self._check_identity(step)
         for folder in self.folder.glob("step-" + "[0-9]" * 8) if self.world.is_first else ():
@@ -50,6 +48,8 @@ class Checkpoints:
     def save(self, step: int, optimizer: Optimizer) -> None:
         """Returns once the state is copied. The write goes on behind; `wait` raises its errors."""
         self.wait()
+        if self.world.replicas.rank:
+            return
         state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
         self._pending = self._writer.submit(self._write, step, state)
 
@@ -79,7 +79,9 @@ class Checkpoints:
         optimizer.publish()
 
     def _write(self, step: int, state: dict[str, Tensor]) -> None:
-        path = self._path(step) / f"shard-{self.world.rank:05}-of-{self.world.size:05}.safetensors"
+        path = (
+            self._path(step) / f"shard-{self.world.shards.rank:05}-of-{self.world.shards.size:05}.safetensors"
+        )
         partial = path.with_suffix(".partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -90,7 +92,7 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             partial.unlink(missing_ok=True)
             raise UserError(
-                f"Cannot write {path}: {error}. Make room and run the same command; earlier checkpoints are whole."
+                f"Cannot write {path}: {error}. Earlier checkpoints are whole: mend that, and run again."
             ) from None
         for old in sorted(self._complete_steps())[: -self.keep]:
             shutil.rmtree(self._path(old), ignore_errors=True)  # another rank may be removing it too

@@ -4,34 +4,37 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import chain, count
 
 import numpy as np
 
 from draftsmith.data.corpus import Corpus
-from draftsmith.data.pack import Features, Pack
+from draftsmith.data.pack import Features
 from draftsmith.data.schedule import into_packs, share_out
-from draftsmith.engines.source import PACKS_AHEAD, FeatureSource
-from draftsmith.models.rounds import Tile, Tiling, choose_anchors, make_tiles
+from draftsmith.engines.source import PACKS_AHEAD, FeatureSource, Request
+from draftsmith.models.rounds import Plan, Tiling, choose_anchors, plan_pack
 from draftsmith.recipe import TrainSection
 from draftsmith.train.world import World
 
 
 @dataclass(frozen=True)
 class Batch:
-    pack: Pack
-    tiles: list[Tile]
+    plan: Plan
     features: Callable[[], Features]
+    is_last: bool  # of this rank's in the step
 
 
 @dataclass(frozen=True)
 class Feed:
     corpus: Corpus
     source: FeatureSource
+    needs_final: bool
     tiling: Tiling
     section: TrainSection
     world: World
+    name: str
+    _numbers: Iterator[int] = field(default_factory=count, init=False)
 
     @contextmanager
     def steps(self, groups: Iterable[tuple[int, np.ndarray]]) -> Iterator[Callable[[], Iterator[Batch]]]:
@@ -50,10 +53,14 @@ class Feed:
             worker.shutdown(cancel_futures=True)
 
     def _batches(self, epoch: int, samples: np.ndarray) -> Iterator[Batch]:
-        share = share_out(samples, self.corpus.lengths, self.world.size)[self.world.rank]
-        for indices in into_packs(share, self.corpus.lengths, self.section.pack_tokens):
+        world, readers = self.world, self.world.sequence.all
+        share = share_out(samples, self.corpus.lengths, world.data.size)[world.data.rank]
+        packs = into_packs(share, self.corpus.lengths, self.section.pack_tokens)
+        for indices in packs:
             pack = self.corpus.pack(indices)
             anchors = choose_anchors(pack, self.tiling.anchors, (self.section.seed, epoch))
-            yield Batch(
-                pack, make_tiles(pack, anchors, self.tiling, self.world.device), self.source.request(pack)
-            )
+            plan = plan_pack(pack, anchors, self.tiling, world.device, world.sequence)
+            final_rows = plan.final_rows if self.needs_final else plan.final_rows[:0]
+            name = f"{self.name}-{world.data.rank}-{next(self._numbers)}"
+            request = Request(pack, plan.aux_rows, final_rows, name, readers.rank, readers.size)
+            yield Batch(plan, self.source.request(request), indices is packs[-1])

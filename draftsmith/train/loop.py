@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from draftsmith.data.schedule import Schedule
 from draftsmith.errors import Interrupted, UserError
-from draftsmith.recipe import TrainSection
+from draftsmith.recipe import Recipe
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.feed import Feed
 from draftsmith.train.optimizer import learning_rate
@@ -19,6 +19,7 @@ from draftsmith.train.trainer import Metrics, Trainer
 logger = logging.getLogger(__name__)
 
 MOST_SKIPPED_STEPS = 10  # in a row
+LEAST_AGREEMENT = 0.75  # of the data's answers with the target's own choice, token by token
 
 
 @dataclass
@@ -29,15 +30,17 @@ class Loop:
     validation_feed: Feed
     checkpoints: Checkpoints
     tracker: Tracker
-    section: TrainSection
+    recipe: Recipe
     skipped_steps: int = 0
 
-    def run(self, start: int, steps: int, peak_lr: float) -> None:
-        trainer, section = self.trainer, self.section
+    def run(self, start: int, steps: int) -> None:
+        trainer, section = self.trainer, self.recipe.train
+        if not start:
+            self._validate_before_training()
         groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
         with _stop_requests() as requests, self.feed.steps(groups) as next_batches:
             for step in range(start + 1, steps + 1):
-                lr = learning_rate(step - 1, steps, peak_lr, section)
+                lr = learning_rate(step - 1, steps, section)
                 trainer.step(next_batches(), lr)
                 self.tracker.advance()
                 stop_signal = trainer.world.most(max(requests, default=0))
@@ -62,8 +65,20 @@ class Loop:
         with self.validation_feed.steps([(0, samples)]) as next_batches:
             return {"validation": self.trainer.validate(next_batches())}
 
+    def _validate_before_training(self) -> None:
+        if not (metrics := self.validate()):
+            return
+        self.tracker.log(0, {"loss": metrics["validation"]["loss"], "tokens_per_s": 0.0} | metrics)
+        agreement = metrics["validation"]["target_agreement"]
+        if agreement < LEAST_AGREEMENT and not self.recipe.data.regenerate:
+            logger.warning(
+                "Only %.0f%% of the answers' tokens are the target's own first choice. Unless it wrote them "
+                "by sampling, set data.regenerate=true: a draft learns far more from the target's answers.",
+                100 * agreement,
+            )
+
     def _check_progress(self, metrics: Metrics) -> None:
-        if metrics["skipped_samples"] and self.trainer.world.is_first:
+        if metrics["skipped_samples"]:
             logger.warning(
                 "Skipped %d samples whose target states are not finite.", metrics["skipped_samples"]
             )

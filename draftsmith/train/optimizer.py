@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from draftsmith.models.linear import gradient_buffer
 from draftsmith.recipe import TrainSection
+from draftsmith.train.reducer import Reducer
 from draftsmith.train.world import World
 
 BETAS, MUON_MOMENTUM, WSD_DECAY_SHARE = (0.9, 0.95), 0.95, 0.2
 
 
-def learning_rate(step: int, steps: int, peak: float, section: TrainSection) -> float:
+def learning_rate(step: int, steps: int, section: TrainSection) -> float:
     """For the update that follows `step` finished ones. Never zero, so no step is wasted."""
+    peak = section.lr or 0.0
     warmup = math.ceil(section.warmup * steps)
     if step < warmup:
         return peak * (step + 1) / warmup
@@ -30,12 +32,15 @@ class Optimizer:
     """Takes its masters from the model as it stands, then casts the model to `dtype`."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, section: TrainSection, world: World) -> None:
-        self.section, self.world = section, world
+        self.section, self.shards, self.is_first = section, world.shards, world.is_first
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.masters = {name: self._own(weight.detach()).clone() for name, weight in self.weights.items()}
+        self.masters = {
+            name: self.shards.own(weight.detach()).clone() for name, weight in self.weights.items()
+        }
         model.to(dtype)
         for name, master in self.masters.items():
-            master.grad = self._own(gradient_buffer(self.weights[name]))
+            master.grad = self.shards.own(gradient_buffer(self.weights[name]))
+        self.reducer = Reducer(model, world)
         self.momenta = {
             name: torch.zeros_like(master)
             for name, master in self.masters.items()
@@ -57,16 +62,16 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, weight: Tensor, lr: float) -> Tensor:
-        """Divide the gradients by the summed `weight` of all ranks, clip, and update, all on the device.
+        """Divide the reduced gradients by all ranks' `weight`, clip and update, all on the device.
         Returns the gradient's norm; if that is not finite, nothing has changed."""
         gradients = [gradient_buffer(each) for each in self.weights.values()]
-        for gradient in gradients:
-            self.world.add_up_rows(gradient)
         squares = (
-            torch.stack(torch._foreach_norm([self._own(gradient) for gradient in gradients])).square().sum()
+            torch.stack(torch._foreach_norm([self.shards.own(gradient) for gradient in gradients]))
+            .square()
+            .sum()
         )
-        squares, weight = self.world.add_up(torch.stack([squares, weight.to(squares)]))
-        norm = squares.sqrt() / weight
+        weight = weight.to(squares)
+        norm = self.shards.add_up(squares).sqrt() / weight
         divisor, is_sound = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
         self.adam.grad_scale, self.adam.found_inf = divisor, (~is_sound).float()
         for group in self.adam.param_groups:
@@ -80,38 +85,38 @@ class Optimizer:
     def _step_muon(self, divisor: Tensor, is_sound: Tensor, lr: float) -> None:
         """Orthogonalising needs a whole matrix, so the ranks take one each in turn."""
         names = sorted(self.momenta, key=lambda name: self.weights[name].numel())
-        for first in range(0, len(names), self.world.size):
-            turn = names[first : first + self.world.size]
+        for first in range(0, len(names), self.shards.size):
+            turn = names[first : first + self.shards.size]
             for name in turn:  # the working weight is free to hold the update until `publish`
                 momentum, weight = self.momenta[name], self.weights[name]
-                gradient = torch.where(is_sound, self._own(gradient_buffer(weight)) / divisor, momentum)
+                gradient = torch.where(is_sound, self.shards.own(gradient_buffer(weight)) / divisor, momentum)
                 momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
-                self._own(weight).copy_(gradient.lerp_(momentum, MUON_MOMENTUM))
-                self.world.share_rows(weight)
-            for name in turn[self.world.rank : self.world.rank + 1]:
+                self.shards.own(weight).copy_(gradient.lerp_(momentum, MUON_MOMENTUM))
+                self.shards.share_rows(weight)
+            for name in turn[self.shards.rank : self.shards.rank + 1]:
                 self.weights[name].copy_(orthogonalise(self.weights[name]))
             for owner, name in enumerate(turn):
                 master, update = self.masters[name], self.weights[name]
-                self.world.broadcast(update, owner)
+                self.shards.broadcast(update, owner)
                 # This scale gives the update AdamW's usual size, so one learning rate serves both.
                 master.mul_(1 - lr * self.section.weight_decay * is_sound)
-                master.addcmul_(self._own(update), is_sound, value=-lr * 0.2 * max(update.shape) ** 0.5)
+                master.addcmul_(self.shards.own(update), is_sound, value=-lr * 0.2 * max(update.shape) ** 0.5)
 
     @torch.no_grad()
     def publish(self) -> None:
         """Masters -> working weights."""
         for name, weight in self.weights.items():
-            self._own(weight).copy_(self.masters[name])
-            self.world.share_rows(weight)
+            self.shards.own(weight).copy_(self.masters[name])
+            self.shards.share_rows(weight)
 
     def whole_masters(self) -> dict[str, Tensor]:
         """On the first rank's CPU. Every rank must call it."""
         whole = {}
         for name, weight in self.weights.items():
             tensor = self.masters[name].new_empty(weight.shape)
-            self._own(tensor).copy_(self.masters[name])
-            self.world.share_rows(tensor)
-            if self.world.is_first:
+            self.shards.own(tensor).copy_(self.masters[name])
+            self.shards.share_rows(tensor)
+            if self.is_first:
                 whole[name] = tensor.cpu()
         return whole
 
@@ -126,10 +131,7 @@ class Optimizer:
         return state
 
     def own_rows(self, key: str) -> slice:
-        return self.world.own_rows(len(self.weights[key.partition("/")[0]]))
-
-    def _own(self, tensor: Tensor) -> Tensor:
-        return tensor[self.world.own_rows(len(tensor))]
+        return self.shards.own_rows(len(self.weights[key.partition("/")[0]]))
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

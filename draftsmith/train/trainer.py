@@ -26,7 +26,7 @@ class Trainer:
         self.draft, self.world = draft, world
         is_bf16 = section.precision == "bf16" or (section.precision == "auto" and has_fast_bf16())
         self.optimizer = Optimizer(draft, torch.bfloat16 if is_bf16 else torch.float32, section, world)
-        self.scorer, self.stopwatch = Scorer(draft, objective), Stopwatch(world.device)
+        self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
         self.tiling = _choose_tiling(draft, section, world.device)
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         set_compilation(world.device.type == "cuda")
@@ -38,16 +38,20 @@ class Trainer:
             self.stopwatch.lap("data")
             features = batch.features()
             self.stopwatch.lap("capture")
-            self.scorer.score(batch.pack, features, batch.tiles, totals)
+            self.scorer.score(
+                batch.plan, features, totals, self.optimizer.reducer.start if batch.is_last else None
+            )
             del features
             self.stopwatch.lap("draft")
+        self.optimizer.reducer.finish()
+        self.world.all.add_up(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
         self._totals.values += totals.values
         self.stopwatch.lap("optimizer")
 
     def metrics(self) -> Metrics:
         """Over the steps since the last call, and all ranks. Waits for the GPU."""
-        totals, norms = self._summed(self._totals), torch.stack(self._norms).cpu()
+        totals, norms = Totals(self._totals.values.cpu()), torch.stack(self._norms).cpu()
         self._totals, self._norms = self._new_totals(), []
         sound = norms[norms.isfinite()]
         seconds = self.stopwatch.read()
@@ -63,8 +67,8 @@ class Trainer:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         totals = self._new_totals()
         for batch in batches:
-            self.scorer.score(batch.pack, batch.features(), batch.tiles, totals)
-        totals = self._summed(totals)
+            self.scorer.score(batch.plan, batch.features(), totals)
+        totals = Totals(self.world.all.add_up(totals.values).cpu())
         if not totals.rounds:
             raise UserError(
                 "The target's states are not finite on any validation sample. Set target.dtype=bfloat16."
@@ -73,9 +77,6 @@ class Trainer:
 
     def _new_totals(self) -> Totals:
         return Totals.zeros(self.draft.config.depth, self.world.device)
-
-    def _summed(self, totals: Totals) -> Totals:
-        return Totals(self.world.add_up(totals.values).cpu())
 
 
 def _quality(totals: Totals) -> Metrics:

@@ -3,70 +3,67 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 from draftsmith.errors import UserError
+from draftsmith.group import ALONE, Group, SequenceGroup
+from draftsmith.recipe import ParallelSection
 from draftsmith.spec import default_device
 
 TIMEOUT = timedelta(minutes=30)
 
 
+@dataclass(frozen=True)
 class World:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size, self.device = rank, size, default_device()
+    """Two views of the same ranks: data x ring x Ulysses for the work, and replicas x shards for the
+    optimiser's state, which is thus sharded over sequence ranks too."""
+
+    all: Group = ALONE
+    data: Group = ALONE
+    sequence: SequenceGroup = field(default_factory=SequenceGroup)
+    replicas: Group = ALONE
+    shards: Group = ALONE
+    device: torch.device = field(default_factory=default_device)
 
     @property
     def is_first(self) -> bool:
-        return self.rank == 0
-
-    def add_up(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+        return self.all.rank == 0
 
     def most(self, value: int) -> int:
         """Goes over the hosts' own network, so it does not wait for the GPU."""
         tensor = torch.tensor(value)
-        if self.size > 1:
+        if self.all.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
     def barrier(self) -> None:
         self.most(0)
 
-    def own_rows(self, count: int) -> slice:
-        """This rank's share of a tensor whose optimiser state is sharded. It may be empty."""
-        share = -(-count // self.size)
-        return slice(min(self.rank * share, count), min((self.rank + 1) * share, count))
 
-    def add_up_rows(self, tensor: Tensor) -> None:
-        """Leave the sum over all ranks in this rank's rows."""
-        if self.size > 1 and len(tensor) % self.size:
-            dist.all_reduce(tensor)
-        elif self.size > 1:
-            dist.reduce_scatter_tensor(tensor[self.own_rows(len(tensor))], tensor)
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
-    def share_rows(self, tensor: Tensor) -> None:
-        """Give every rank the rows of all."""
-        if self.size > 1:
-            padded = self.padded(tensor)
-            dist.all_gather_into_tensor(padded, padded.chunk(self.size)[self.rank].clone())
-            if padded is not tensor:
-                tensor.copy_(padded[: len(tensor)])
 
-    def padded(self, tensor: Tensor) -> Tensor:
-        missing = -len(tensor) % self.size
-        return F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor
-
-    def broadcast(self, tensor: Tensor, source: int) -> Any:
-        if self.size > 1:
-            dist.broadcast(tensor, source)
+def check_layout(section: ParallelSection, size: int, heads: int) -> None:
+    if size % (section.ring * section.ulysses):
+        raise UserError(
+            f"parallel.ring x parallel.ulysses is {section.ring * section.ulysses}. It must divide the "
+            f"{size} processes of this run. Change them, or torchrun's --nproc-per-node."
+        )
+    if size % (section.shards or size):
+        raise UserError(
+            f"parallel.shards is {section.shards}. It must divide the {size} processes of this run."
+        )
+    if heads % section.ulysses:
+        raise UserError(
+            f"parallel.ulysses is {section.ulysses}, which does not divide the draft's {heads} heads. "
+            "Lower it, and use parallel.ring for the rest."
+        )
 
 
 def choose_device() -> None:
@@ -78,14 +75,34 @@ def choose_device() -> None:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1:
-        yield World()
-        return
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # one node needs no other interface
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=TIMEOUT)
-    yield World(dist.get_rank(), size)
-    dist.destroy_process_group()  # not after a failure, when it could wait for the other ranks
+def join_world(section: ParallelSection) -> Iterator[World]:
+    """Uses the caller's process group, if there is one."""
+    is_ours = world_size() > 1 and not dist.is_initialized()
+    if is_ours:
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size()):  # one node needs no other interface
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        # torchrun keeps its store when it restarts the ranks, with the addresses of the dead ones.
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    yield make_world(section) if dist.is_initialized() else World()
+    if is_ours:  # not after a failure, when this could wait for the other ranks
+        dist.destroy_process_group()
+
+
+def make_world(section: ParallelSection) -> World:
+    size, sequence = dist.get_world_size(), section.ring * section.ulysses
+
+    def axes(*shape: int) -> list[Group]:
+        mesh = init_device_mesh(default_device().type, shape)
+        return [
+            Group(mesh.get_local_rank(axis), count, mesh.get_group(axis)) for axis, count in enumerate(shape)
+        ]
+
+    data, ring, ulysses = axes(size // sequence, section.ring, section.ulysses)
+    group = SequenceGroup(axes(size // sequence, sequence)[1], ring, ulysses)
+    shards = section.shards or size
+    replicas, shard_group = axes(size // shards, shards)
+    return World(Group(dist.get_rank(), size, dist.group.WORLD), data, group, replicas, shard_group)

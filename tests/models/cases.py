@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from draftsmith.data.pack import Features, Pack
+from draftsmith.group import ALONE, SequenceGroup
 from draftsmith.models.algorithms import build
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.rounds import Tiling, choose_anchors, make_tiles
+from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
 from draftsmith.models.scoring import Scorer, Totals
 from draftsmith.teacher import Teacher
 from tests.models.twin import Twin
@@ -83,17 +84,29 @@ def documents(pack, features):
         yield torch.from_numpy(pack.tokens[rows]), pack.mask[rows], features.aux[rows], features.final[rows]
 
 
-def tiles_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None):
+def plan_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None, group=None):
     tiling = Tiling(draft.config.depth, None, tile_rows, chunk_rows)
     anchors = choose_anchors(pack, None, [0]) if anchors is None else np.array(anchors)
-    return make_tiles(pack, anchors, tiling, draft.norm.weight.device)
+    return plan_pack(pack, anchors, tiling, draft.norm.weight.device, group or SequenceGroup())
+
+
+def rows_for(plan, features):
+    return Features(features.aux[plan.aux_rows], features.final[plan.final_rows])
 
 
 def fast(draft, objective, pack, features, **tiling):
     draft.zero_grad()
-    totals = Totals.zeros(draft.config.depth, features.aux.device)
-    Scorer(draft, objective).score(pack, features, tiles_of(draft, pack, **tiling), totals)
+    totals, plan = Totals.zeros(draft.config.depth, features.aux.device), plan_of(draft, pack, **tiling)
+    Scorer(draft, objective, ALONE).score(plan, rows_for(plan, features), totals)
     return totals, {name: weight.grad for name, weight in draft.named_parameters() if weight.grad is not None}
+
+
+def training_states(draft, pack, features, anchors):
+    """The hidden states of these rounds, and the token before each draft."""
+    plan = plan_of(draft, pack, anchors=anchors)
+    (tile,) = plan.tiles
+    context = draft.encode(features.aux, plan.next_tokens, plan.places, None)
+    return draft.hidden(context, tile), tile.tokens[tile.row_of]
 
 
 def make_twin(draft):

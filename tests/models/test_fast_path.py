@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftsmith.models.attention import Places
 from draftsmith.models.compiler import set_compilation
 from draftsmith.models.losses import Objective
 from draftsmith.models.resolve import resolve_objective
@@ -71,11 +70,8 @@ def test_training_logits_equal_those_of_decoding_step_by_step(variant):
     depth = draft.config.depth
     pack, features = cases.make_pack(draft.config, ["0011", "00" + "1" * 18])
     tokens, start = torch.from_numpy(pack.tokens), 4
-    places = Places(pack.starts.repeat(pack.lengths), torch.arange(1, 25).numpy(), 24, tokens.device)
     anchors = [7, 8, 13, 19]
-    (tile,) = cases.tiles_of(draft, pack, anchors=anchors)
-    hidden = draft.hidden(draft.encode(features.aux, tokens.roll(-1), places, None), tile)
-    previous = tile.tokens[tile.row_of]
+    hidden, previous = cases.training_states(draft, pack, features, anchors)
     trained = draft.logits(hidden, previous)
     if variant == "dflash2":
         unary, candidates = trained.topk(draft.config.selector_top_k)

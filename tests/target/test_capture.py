@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from draftsmith.data.pack import Pack
 from draftsmith.engines import attention, local
 from draftsmith.engines.local import LocalSource
+from draftsmith.engines.source import Request
 from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
@@ -21,8 +22,9 @@ def capture(target, documents, aux_layers=(1, 3, 5), with_final=True):
     pack = Pack.of(
         range(len(documents)), [np.array(d) for d in documents], [np.ones(len(d)) for d in documents]
     )
-    source = LocalSource(target, CaptureSpec(target.info, aux_layers), with_final)
-    return source, source.request(pack)()
+    source = LocalSource(target, CaptureSpec(target.info, aux_layers))
+    rows = np.arange(len(pack.tokens))
+    return source, source.request(Request(pack, rows, rows if with_final else rows[:0]))()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Without an NVIDIA driver, take the release that the tests run on rather than the newest.
+TORCH := $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+
+.PHONY: quickstart test test-engines test-gpu lint benchmarks
+
+$(BIN)/draftsmith: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+quickstart: $(BIN)/draftsmith
+	$(BIN)/draftsmith regenerate examples/quickstart.yaml
+	$(BIN)/draftsmith train examples/quickstart.yaml
+	$(BIN)/draftsmith eval --target HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/quickstart/draft \
+		--prompts examples/test-prompts.jsonl --max-new-tokens 64 --dtype float32
+
+test: $(BIN)/draftsmith
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-engines: $(BIN)/draftsmith
+	bash tests/engines/build-envs.sh
+	$(BIN)/pytest -m engines
+
+test-gpu: $(BIN)/draftsmith
+	$(BIN)/pytest -m gpu
+
+lint: $(BIN)/draftsmith
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,58 @@
+"""Target shapes and packs that every trainer is timed on. Weights and hidden states are random."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from transformers import Qwen3Config
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.spec import TargetInfo
+
+DRAFT_VOCAB = 32000  # Eagle3's. Block drafts use the whole vocabulary.
+# layers, width, MLP width, heads, key/value heads, head width, vocabulary
+SHAPES = {
+    "qwen3-8b": (36, 4096, 12288, 32, 8, 128, 151936),
+    "smollm2": (30, 576, 1536, 9, 3, 64, 49152),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    packs_per_step: int
+    documents: int  # in a pack
+    turns: list[tuple[int, int]]  # prompt and answer tokens
+    anchors: int  # per document, for block drafts
+    is_ragged: bool = False  # each document's turns are scaled at random
+
+
+WORKLOADS = {
+    "chat": Workload(4, 4, [(256, 640), (384, 768)], 512),
+    "agent": Workload(4, 1, [(3072, 1024)] * 4, 1024),
+    "ragged": Workload(4, 4, [(256, 640), (384, 768)], 512, is_ragged=True),
+    "long": Workload(1, 1, [(3072, 1024)] * 32, 8192),
+    "small": Workload(1, 2, [(64, 160), (96, 192)], 64),
+}
+
+
+def target_info(shape: str) -> TargetInfo:
+    keys = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+    keys += ("num_key_value_heads", "head_dim", "vocab_size")
+    config = Qwen3Config(**dict(zip(keys, SHAPES[shape], strict=True)), max_position_embeddings=131072)
+    return TargetInfo(shape, config, torch.bfloat16)
+
+
+def make_pack(workload: Workload, random: np.random.Generator) -> Pack:
+    masks = []
+    for _ in range(workload.documents):
+        lengths = np.ravel(workload.turns)
+        if workload.is_ragged:
+            lengths = (lengths * random.uniform(0.25, 1.75, len(lengths))).astype(int)
+        masks.append(np.repeat(np.arange(len(lengths)) % 2, lengths))
+    tokens = [random.integers(DRAFT_VOCAB, size=len(mask)) for mask in masks]
+    return Pack.of(range(len(masks)), tokens, masks)
+
+
+def make_features(rows: int, layers: int, info: TargetInfo, device: torch.device) -> Features:
+    aux, final = (torch.randn(rows, n * info.width, dtype=info.dtype, device=device) for n in (layers, 1))
+    return Features(aux, final)

@@ -1,0 +1,70 @@
+"""What a recipe comes to, before any model loads."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.schedule import Schedule
+from draftsmith.data.template import load_tokenizer
+from draftsmith.models import advice, formats
+from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.resolve import resolve_config, resolve_objective, trains_head
+from draftsmith.models.start import check_warm_start
+from draftsmith.recipe import Recipe
+from draftsmith.spec import TargetInfo, read_target
+
+LR_AT_WIDTH_4096, WARM_START_LR_SHARE = 5e-4, 0.2
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with each derived value written out
+    target: TargetInfo
+    config: DraftConfig
+    loaded: formats.Checkpoint | None
+
+    def schedule(self, corpus: Corpus) -> tuple[Schedule, int]:
+        section = self.recipe.train
+        schedule = Schedule(corpus.train, corpus.lengths, section.tokens_per_step, section.seed)
+        steps = section.epochs * schedule.steps_per_epoch if section.max_steps is None else section.max_steps
+        return schedule, steps
+
+    def identity(self, corpus: Corpus) -> dict[str, Any]:
+        """What a checkpoint must share with the run that resumes from it."""
+        fixed = self.recipe.train.model_dump(include={"seed", "tokens_per_step", "anchors", "optimizer"})
+        return {
+            "target.model": self.recipe.target.model,
+            "the tokenised data's fingerprint": corpus.fingerprint,
+            "draft.init_from": self.recipe.draft.init_from,
+            "draft.train_head": self.recipe.draft.train_head,
+            **{f"the draft's {key}": value for key, value in asdict(self.config).items()},
+            **{f"train.{key}": value for key, value in fixed.items()},
+        }
+
+
+def describe(recipe: Recipe) -> Job:
+    section, target = recipe.draft, read_target(recipe.target)
+    loaded = formats.read_draft(section.init_from, target, section.aux_layers) if section.init_from else None
+    config = resolve_config(section, target, load_tokenizer(recipe.target), loaded.config if loaded else None)
+    if loaded:
+        check_warm_start(loaded.config, config)
+    advice.warn_of_serving_problems(config, target)
+    return Job(_filled_in(recipe, config), target, config, loaded)
+
+
+def _filled_in(recipe: Recipe, config: DraftConfig) -> Recipe:
+    recipe, defaults = recipe.model_copy(deep=True), ALGORITHMS[config.algorithm].defaults
+    draft, train = recipe.draft, recipe.train
+    shape = ("algorithm", "depth", "layers", "intermediate_size", "heads", "kv_heads", "head_dim")
+    for key in (*shape, *defaults.options):
+        setattr(draft, key, getattr(config, key))
+    draft.aux_layers, draft.vocab_size = list(config.aux_layers), config.draft_vocab_size
+    draft.train_head = trains_head(draft, config)
+    objective = resolve_objective(recipe.loss, config.algorithm)
+    recipe.loss.terms, recipe.loss.decay = objective.terms, objective.decay
+    train.anchors = train.anchors or defaults.anchors
+    if train.lr is None:
+        share = WARM_START_LR_SHARE if draft.init_from else 1
+        train.lr = round(share * LR_AT_WIDTH_4096 * (4096 / config.width) ** 0.5, 6)
+    return recipe
