@@ -19,14 +19,14 @@ MASK_EMBEDDING = "mask_embedding.pt"
 
 
 def fetch(source: str, *patterns: str) -> Path:
-    """A folder that holds those files of `source` that match the patterns."""
+    """A folder that holds the config of `source`, and those of its files that match the patterns."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path
     if path.exists():
         raise UserError(f"That is a file. Give the folder that holds {CONFIG} and the weights.")
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+        return Path(snapshot_download(source, allow_patterns=[CONFIG, *patterns]))
     except (OSError, ValueError) as error:
         raise UserError(f"There is no such folder, and the Hub did not supply it.\n{error}") from None
 

@@ -38,8 +38,8 @@ def read_rope(keys: Keys, windows: tuple[int | None, ...], head_dim: int) -> dic
         kinds = {"sliding_attention" if window else "full_attention" for window in windows}
         if keys.speculators_model_type and "sliding_attention" in rope:
             kinds = {"sliding_attention"}  # that trainer rotates every layer by this entry
-        rope, *others = (rope.get(kind) for kind in kinds)
-        if not isinstance(rope, dict) or any(other != rope for other in others):
+        rope, *others = (rope.get(kind) or {} for kind in kinds)
+        if not rope or any(other != rope for other in others):
             raise UserError("rope_parameters must give all of the draft's layers one and the same rotation.")
     # Multimodal RoPE is plain RoPE on text.
     rope = {key: value for key, value in rope.items() if value is not None and not key.startswith("mrope_")}

@@ -39,7 +39,7 @@ def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None
 
 
 def _read(source: str, target: TargetInfo, aux_layers: Sequence[int] | None) -> Checkpoint:
-    config_json = files.read_json(files.fetch(source, files.CONFIG) / files.CONFIG)
+    config_json = files.read_json(files.fetch(source) / files.CONFIG)
     check_config(config_json, target)  # before gigabytes are fetched
     stored = files.read_weights(source)
     tensors = to_own_names(stored)
