@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.train.helpers import write_recipe
 
 
 def pytest_collection_modifyitems(items):
@@ -25,3 +26,8 @@ def pytest_collection_modifyitems(items):
 def tiny_target(tmp_path_factory):
     """The folder of a random six-layer Llama with a byte-level tokenizer and a ChatML template."""
     return str(tiny.save_target(tmp_path_factory.mktemp("target")))
+
+
+@pytest.fixture
+def recipe_file(tmp_path, tiny_target):
+    return write_recipe(tmp_path, tiny_target)

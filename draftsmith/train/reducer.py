@@ -19,7 +19,7 @@ class Reducer:
             name: module.weight for name, module in model.named_modules() if isinstance(module, Linear)
         }
         # The context reads keys, values and `fc`, and its backward pass comes last.
-        order = sorted(list(matrices)[::-1], key=lambda name: name.endswith(("k_proj", "v_proj", "fc")))
+        order = sorted(matrices, key=lambda name: not name.endswith(("k_proj", "v_proj", "fc")))[::-1]
         self.watched = [matrices[name] for name in order if matrices[name].requires_grad]
         watched = set(self.watched)
         self.weights = self.watched + [w for w in model.parameters() if w.requires_grad and w not in watched]

@@ -18,11 +18,11 @@ from tests.families import FAMILIES
 from tests.target.helpers import load_family, random_prompt
 
 
-def capture(target, documents, aux_layers=(1, 3, 5), with_final=True):
+def capture(target, documents, aux_layers=(1, 3, 5), with_final=True, source=None):
     pack = Pack.of(
         range(len(documents)), [np.array(d) for d in documents], [np.ones(len(d)) for d in documents]
     )
-    source = LocalSource(target, CaptureSpec(target.info, aux_layers))
+    source = source or LocalSource(target, CaptureSpec(target.info, aux_layers))
     rows = np.arange(len(pack.tokens))
     return source, source.request(Request(pack, rows, rows if with_final else rows[:0]))()
 
@@ -46,11 +46,11 @@ def test_packed_states_and_teacher_equal_transformers_on_each_document(family, m
 def test_without_a_teacher_later_layers_and_the_head_never_run():
     target, _ = load_family("qwen3")
     documents = [random_prompt(7), random_prompt(12)]
-    _, whole = capture(target, documents, (1, 3))
+    source, whole = capture(target, documents, (1, 3))
     unwanted = (target.layers[3], target.model.lm_head)
     hooks = [module.register_forward_hook(lambda *_: pytest.fail("ran")) for module in unwanted]
     try:
-        source, short = capture(target, documents, (1, 3), with_final=False)
+        _, short = capture(target, documents, with_final=False, source=source)
     finally:
         for hook in hooks:
             hook.remove()

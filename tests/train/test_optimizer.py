@@ -1,0 +1,66 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from draftsmith.recipe import TrainSection
+from draftsmith.train.optimizer import Optimizer, learning_rate
+from draftsmith.train.world import World
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_updates_equal_torchs_own_with_normalising_clipping_and_a_skipped_step(kind):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"fc": nn.Linear(24, 16), "head": nn.Linear(16, 8)})
+    reference, start = copy.deepcopy(model), copy.deepcopy(model)
+    section = TrainSection(optimizer=kind, weight_decay=0.1, clip=2)
+    optimizer = Optimizer(model, torch.float32, section, World(device=torch.device("cpu")))
+    adam = {"lr": 0.01, "betas": (0.9, 0.95)}
+    muon = {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw"}
+    references = [
+        torch.optim.AdamW([reference.fc.bias, reference.head.bias], weight_decay=0, **adam),
+        torch.optim.AdamW([reference.head.weight], weight_decay=0.1, **adam),
+        torch.optim.Muon([reference.fc.weight], weight_decay=0.1, **muon)
+        if kind == "muon"
+        else torch.optim.AdamW([reference.fc.weight], weight_decay=0.1, **adam),
+    ]
+    for scale in (0.01, 10, torch.nan, 0.3):
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            theirs.grad = torch.randn_like(theirs) * scale
+            ours.grad += 7 * theirs.grad
+        norm = optimizer.step(torch.tensor(7.0), 0.01)
+        expected = nn.utils.clip_grad_norm_(reference.parameters(), 2)
+        torch.testing.assert_close(norm, expected, equal_nan=True)
+        for each in references if expected.isfinite() else ():
+            each.step()
+    for ours, theirs, first in zip(
+        model.parameters(), reference.parameters(), start.parameters(), strict=True
+    ):
+        tolerance = 0.03 if kind == "muon" and ours is model.fc.weight else 1e-4  # torch's runs in bf16
+        assert (ours - theirs).norm() < tolerance * (theirs - first).norm()
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_masters():
+    model = nn.Linear(4, 4, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = Optimizer(model, torch.bfloat16, TrainSection(), World(device=torch.device("cpu")))
+    for _ in range(100):
+        model.weight.grad += 0.01
+        optimizer.step(torch.tensor(1.0), 1e-4)
+    assert model.weight.dtype == torch.bfloat16
+    assert model.weight[0, 0].item() == pytest.approx(0.99, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("decay", "expected"),
+    [
+        ("cosine", [0.1, 1, 1, 0.5, 0.0302, 0.0003]),
+        ("linear", [0.1, 1, 1, 0.5, 1 / 9, 1 / 90]),
+        ("wsd", [0.1, 1, 1, 1, 0.5, 0.05]),
+    ],
+)
+def test_learning_rates(decay, expected):
+    section = TrainSection(lr=2, warmup=0.1, lr_decay=decay)
+    rates = [learning_rate(step, 100, section) / 2 for step in (0, 9, 10, 55, 90, 99)]
+    assert rates == pytest.approx(expected, abs=1e-4)
