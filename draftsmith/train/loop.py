@@ -1,10 +1,6 @@
 """The training loop."""
 
 import logging
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from draftsmith.data.schedule import Schedule
@@ -13,6 +9,7 @@ from draftsmith.recipe import Recipe
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.feed import Feed
 from draftsmith.train.optimizer import learning_rate
+from draftsmith.train.signals import stop_requests
 from draftsmith.train.tracking import Tracker
 from draftsmith.train.trainer import Metrics, Trainer
 
@@ -38,12 +35,13 @@ class Loop:
         if not start:
             self._validate_before_training()
         groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
-        with _stop_requests() as requests, self.feed.steps(groups) as next_batches:
+        with stop_requests() as requested_stop, self.feed.steps(groups) as next_batches:
             for step in range(start + 1, steps + 1):
                 lr = learning_rate(step - 1, steps, section)
-                trainer.step(next_batches(), lr)
+                with self.tracker.profile(step):
+                    trainer.step(next_batches(), lr)
                 self.tracker.advance()
-                stop_signal = trainer.world.most(max(requests, default=0))
+                stop_signal = trainer.world.most(requested_stop())
                 is_last = step == steps or bool(stop_signal)
                 is_validated = (step % section.validate_every == 0 or step == steps) and not stop_signal
                 if step % section.log_every == 0 or is_last or is_validated:
@@ -92,22 +90,3 @@ class Loop:
                 else "the gradients are not finite. Lower train.lr"
             )
             raise UserError(f"The last {self.skipped_steps} steps were skipped because {cause}.")
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """SIGTERM and Ctrl-C are noted, so that the step can end and be saved. A second Ctrl-C stops at once."""
-    requests: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in requests:
-            raise KeyboardInterrupt
-        requests.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

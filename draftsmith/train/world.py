@@ -1,6 +1,7 @@
 """The processes of a run. Alone, every collective is the identity and no socket is opened."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from draftsmith.recipe import ParallelSection
 from draftsmith.spec import default_device
 
 TIMEOUT = timedelta(minutes=30)
+GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,13 @@ def join_world(section: ParallelSection) -> Iterator[World]:
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    yield make_world(section) if dist.is_initialized() else World()
+    try:
+        yield make_world(section) if dist.is_initialized() else World()
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        time.sleep(GRACE_SECONDS)  # torchrun reports the first rank to exit, which should be the cause
+        raise UserError(f"Lost contact with another rank. Look for the cause in its log.\n{error}") from None
     if is_ours:  # not after a failure, when this could wait for the other ranks
         dist.destroy_process_group()
 
