@@ -167,8 +167,9 @@ class TrainSection(Section):
     """Largest gradient norm."""
     seed: NonNegativeInt = 0
     """Fixes the first weights, the order of samples and the anchors."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions.
+    `fp8` is bf16 with FP8 products in the layers and the head."""
     pack_tokens: PositiveInt = 8192
     """Tokens that go through the target at once. A longer sample goes alone. Affects memory only."""
     tile_rows: PositiveInt | None = None
@@ -183,6 +184,8 @@ class TrainSection(Section):
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2
     """Older checkpoints are removed."""
+    profile: bool = False
+    """Write a trace of the run's third step to `trace.json`, for Perfetto."""
     trackers: list[Literal["wandb", "tensorboard"]] = []
     """Where metrics go besides `metrics.jsonl`."""
 

@@ -11,9 +11,9 @@ logger = logging.getLogger(__name__)
 
 
 def warn_of_serving_problems(config: DraftConfig, target: TargetInfo) -> None:
-    for engine, problems in serving_problems(config, target).items():
+    for problems in serving_problems(config, target).values():
         for problem in problems:
-            logger.warning("%s will not serve this draft: %s", engine, problem)
+            logger.warning("%s", problem)
 
 
 def print_serving_advice(folder: Path, config: DraftConfig, target: TargetInfo) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.pack import to_device
-from draftsmith.models import kernels
+from draftsmith.models import kernels, meter
 from draftsmith.models.compiler import compiled, is_compilation_on, widen
 
 
@@ -52,9 +52,18 @@ class Places:
 
 
 def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:
+    kernel: kernels.Kernel
     if device.type == "cpu":
-        return kernels.Blockwise(starts, stops)
-    return (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
+        kernel = kernels.Blockwise(starts, stops)
+    else:
+        kernel = (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
+    pairs = int((stops - starts).sum())
+
+    def metered(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        meter.count(12 * pairs * queries.shape[1] * queries.shape[2] * torch.is_grad_enabled())
+        return kernel(queries, keys, values)
+
+    return metered
 
 
 def attend(
@@ -68,9 +77,9 @@ def attend(
     place, are [places, count, kv heads, head_dim]. If causal, slot j sees the private keys up to j."""
     output, lse = kernel(queries, *context)
     if private is not None:
-        by_place = [tensor.unflatten(0, (len(private[0]), -1)) for tensor in (queries, output, lse)]
-        output = _merge_private(*by_place, *private, causal)
-    return output.reshape(len(queries), -1)
+        queries, output, lse = (each.unflatten(0, (len(private[0]), -1)) for each in (queries, output, lse))
+        output = _merge_private(queries, output, lse, *private, causal).flatten(0, 1)
+    return output.flatten(1)
 
 
 @compiled

@@ -53,7 +53,7 @@ class Draft(nn.Module, ABC):
         super().__init__()
         self.config, self.teacher, self.rotary = config, teacher, Rotary(config)
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self._borrowed_head = teacher.head
+        self._borrowed_head = teacher.head.detach()
         if config.own_embedding:
             self.embed_tokens = nn.Embedding(config.vocab_size, config.width).requires_grad_(False)
         if config.own_head:
@@ -97,11 +97,15 @@ class Draft(nn.Module, ABC):
         return table[tokens].to(self.norm.weight.dtype)
 
     def head(self, hidden: Tensor) -> Tensor:
+        return project(hidden, [self.head_weight])[0]
+
+    @property
+    def head_weight(self) -> Tensor:
         if self.config.own_head:
-            return self.lm_head(hidden)
-        if self._borrowed_head.dtype != hidden.dtype:
-            self._borrowed_head = self.teacher.head.to(hidden.dtype)
-        return project(hidden, [self._borrowed_head.detach()])[0]
+            return self.lm_head.weight
+        if self._borrowed_head.dtype != self.norm.weight.dtype:
+            self._borrowed_head = self.teacher.head.detach().to(self.norm.weight.dtype)
+        return self._borrowed_head
 
     def extend(self, context: Context | None, aux: Tensor, next_tokens: Tensor) -> Context:
         """Decoding: add the rows that the target has just verified."""

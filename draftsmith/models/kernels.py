@@ -100,12 +100,11 @@ class Flex:
     """FlexAttention, with a block mask worked out on the host. Both lengths are rounded up to a power
     of two so that few shapes compile; the added blocks are empty, and skipped."""
 
-    BLOCK = 128
+    BLOCK, LEAST_LENGTHS = 128, (4096, 8192)
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
-        self.lengths = tuple(
-            max(8 * self.BLOCK, 1 << (size - 1).bit_length()) for size in (len(starts), keys)
-        )
+        sizes = zip((len(starts), keys), self.LEAST_LENGTHS, strict=True)
+        self.lengths = tuple(max(least, 1 << (size - 1).bit_length()) for size, least in sizes)
         padding = (0, self.lengths[0] - len(starts))
         lows = np.pad(starts, padding, constant_values=self.lengths[1]).reshape(-1, self.BLOCK, 1)
         highs = np.pad(stops, padding).reshape(-1, self.BLOCK, 1)

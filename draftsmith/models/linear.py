@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from draftsmith.models import fp8, meter
 from draftsmith.models.compiler import wide_dtype
 
 ALL = slice(None)
@@ -33,12 +34,41 @@ class _Project(torch.autograd.Function):
         for weight, grad in zip(ctx.weights, grads, strict=True):
             if weight.requires_grad:
                 _add_product(gradient_buffer(weight)[:, ctx.columns], grad.t(), inputs)
-                if watcher := getattr(weight, "watcher", None):
-                    watcher.close_use(weight)
+                _close_use(weight)
             if ctx.needs_input_grad[0]:
                 part = weight[:, ctx.columns]
                 inputs_grad = grad @ part if inputs_grad is None else inputs_grad.addmm_(grad, part)
         return inputs_grad, None, *[None] * len(grads)
+
+
+class _ProjectInFp8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, columns: slice, *weights: Any) -> tuple[Tensor, ...]:
+        ctx.columns, ctx.weights = columns, weights
+        codes = fp8.quantise(inputs)
+        ctx.save_for_backward(codes.columns, codes.scale)
+        parts = [weight.fp8[columns] for weight in weights]
+        return tuple(fp8.product(codes.rows, codes.scale, part.rows, part.scale) for part in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs_grad = None
+        for weight, grad in zip(ctx.weights, grads, strict=True):
+            codes, part = fp8.quantise(grad, torch.float8_e5m2), weight.fp8[ctx.columns]
+            if weight.requires_grad:
+                gradient_buffer(weight)[:, ctx.columns] += fp8.product(
+                    codes.columns, codes.scale, *ctx.saved_tensors
+                )
+                _close_use(weight)
+            if ctx.needs_input_grad[0]:
+                share = fp8.product(codes.rows, codes.scale, part.columns, part.scale)
+                inputs_grad = share if inputs_grad is None else inputs_grad.add_(share)
+        return inputs_grad, None, *[None] * len(grads)
+
+
+def _close_use(weight: Tensor) -> None:
+    if watcher := getattr(weight, "watcher", None):
+        watcher.close_use(weight)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -52,12 +82,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def project(inputs: Tensor, weights: Sequence[Tensor], columns: slice = ALL) -> list[Tensor]:
-    """`inputs @ weight[:, columns].T` for each weight. A weight's `watcher`, if it has one, hears of
-    each use and of each use's backward pass."""
-    for weight in weights if torch.is_grad_enabled() else ():
+    """`inputs @ weight[:, columns].T` for each weight.
+
+    A trainer may hang two things on a weight: `fp8`, its FP8 copies, which training then multiplies by,
+    and a `watcher`, which hears of each use and of that use's backward pass.
+    """
+    is_training = torch.is_grad_enabled()
+    for weight in weights if is_training else ():
+        meter.count(2 * inputs.numel() * len(weight) * (1 + weight.requires_grad + inputs.requires_grad))
         if watcher := getattr(weight, "watcher", None):
             watcher.open_use(weight)
-    outputs = _Project.apply(inputs.flatten(0, -2), columns, *weights)
+    is_fp8 = is_training and all(hasattr(weight, "fp8") for weight in weights)
+    outputs = (_ProjectInFp8 if is_fp8 else _Project).apply(inputs.flatten(0, -2), columns, *weights)
     return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
 
 

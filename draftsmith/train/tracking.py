@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -55,6 +56,15 @@ class Tracker:
                 self.sinks = [getattr(self, f"_open_{name}")(stack) for name in self.recipe.train.trackers]
                 stack.enter_context(self.bar)
             yield self
+
+    @contextmanager
+    def profile(self, step: int) -> Iterator[None]:
+        if not (self.recipe.train.profile and self.is_active and step == min(self.start + 3, self.steps)):
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(self.recipe.output_dir / "trace.json"))
 
     def advance(self) -> None:
         self.bar.advance(self.task)

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from draftsmith.errors import UserError
+from draftsmith.models import meter
 from draftsmith.models.compiler import set_compilation
 from draftsmith.models.draft import Draft
+from draftsmith.models.fp8 import ALIGNMENT, Fp8Weight
 from draftsmith.models.losses import Objective
 from draftsmith.models.rounds import Tiling
 from draftsmith.models.scoring import Scorer, Totals
@@ -20,15 +22,18 @@ from draftsmith.train.world import World
 
 Metrics = dict[str, Any]
 
+PEAK_BF16_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "B200": 2250}
+
 
 class Trainer:
     def __init__(self, draft: Draft, objective: Objective, section: TrainSection, world: World) -> None:
         self.draft, self.world = draft, world
-        is_bf16 = section.precision == "bf16" or (section.precision == "auto" and has_fast_bf16())
-        self.optimizer = Optimizer(draft, torch.bfloat16 if is_bf16 else torch.float32, section, world)
+        self.optimizer = Optimizer(draft, working_dtype(section), section, world)
+        self._fp8_weights = _use_fp8(draft, world.device) if section.precision == "fp8" else []
         self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
         self.tiling = _choose_tiling(draft, section, world.device)
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
+        meter.read()
         set_compilation(world.device.type == "cuda")
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
@@ -46,6 +51,9 @@ class Trainer:
         self.optimizer.reducer.finish()
         self.world.all.add_up(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
+        for weight in self._fp8_weights:
+            if weight.weight.requires_grad:
+                weight.forget()
         self._totals.values += totals.values
         self.stopwatch.lap("optimizer")
 
@@ -60,6 +68,7 @@ class Trainer:
             "grad_norm": sound.mean().item() if len(sound) else None,
             "skipped_samples": int(totals.skipped),
             "skipped_steps": len(norms) - len(sound),
+            **_utilisation(meter.read(), seconds["draft"] + seconds["optimizer"], self.world.device),
             "seconds_per_step": {name: value / len(norms) for name, value in seconds.items()},
         }
 
@@ -77,6 +86,32 @@ class Trainer:
 
     def _new_totals(self) -> Totals:
         return Totals.zeros(self.draft.config.depth, self.world.device)
+
+
+def working_dtype(section: TrainSection) -> torch.dtype:
+    is_wide = section.precision == "fp32" or (section.precision == "auto" and not has_fast_bf16())
+    return torch.float32 if is_wide else torch.bfloat16
+
+
+def _use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
+    """For the layers and the head. `fc` stays in bf16: a target's raw states span too wide a range."""
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        raise UserError(f"{torch.cuda.get_device_name()} has no FP8. Set train.precision=bf16.")
+    layers = [weight for name, weight in draft.named_parameters() if name.startswith("layers.")]
+    matrices = [weight for weight in (*layers, draft.head_weight) if weight.dim() == 2]
+    is_aligned = draft.config.width % ALIGNMENT == 0
+    copies = [Fp8Weight(w) for w in matrices if is_aligned and not any(size % ALIGNMENT for size in w.shape)]
+    for copy in copies:
+        copy.weight.fp8 = copy  # type: ignore[attr-defined]
+    return copies
+
+
+def _utilisation(operations: int, seconds: float, device: torch.device) -> Metrics:
+    """Of this rank, while it works on the draft."""
+    name = torch.cuda.get_device_name() if device.type == "cuda" else ""
+    peak = next((peak for model, peak in PEAK_BF16_TFLOPS.items() if model in name), None)
+    tflops = operations / seconds / 1e12
+    return {"tflops": tflops, "mfu": tflops / peak if peak else None}
 
 
 def _quality(totals: Totals) -> Metrics:

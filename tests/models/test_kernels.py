@@ -11,6 +11,11 @@ from draftsmith.models.compiler import set_compilation
 ON_GPU = [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("Flex", "Dense")]
 
 
+@pytest.fixture(autouse=True)
+def short_padding(monkeypatch):
+    monkeypatch.setattr(kernels.Flex, "LEAST_LENGTHS", (512, 256))
+
+
 def random_ranges(queries, keys):
     random = np.random.default_rng(0)
     stops = np.sort(random.integers(1, keys + 1, queries))

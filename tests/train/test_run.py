@@ -43,7 +43,13 @@ def run_json(capsys, *arguments):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recipe_file, tiny_target, capsys):
     options = ["data.regenerate=true", "regenerate.max_new_tokens=16", "data.max_rows=6", "draft.layers=1"]
-    options += [f"draft.algorithm={algorithm}", "train.max_steps=50", "train.lr=0.006", "train.precision=fp32"]
+    options += [
+        f"draft.algorithm={algorithm}",
+        "train.max_steps=50",
+        "train.lr=0.01",
+        "loss.terms={ce: 1}",
+        "train.precision=fp32",
+    ]
     recipe = recipe_with(recipe_file, *options, "data.validation_fraction=0")
     draft = train(recipe)
     assert "vllm serve" in capsys.readouterr().out
@@ -206,3 +212,14 @@ def test_tensorboard_and_wandb_get_the_metrics(recipe_file):
     )
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
     assert b"validation/acceptance_per_position/3" in log.read_bytes()
+
+
+def test_fp8_follows_bf16_and_a_profile_is_written(recipe_file, tmp_path):
+    losses = {}
+    for precision in ("bf16", "fp8"):
+        options = [f"train.precision={precision}", f"output_dir={tmp_path / precision}", "train.profile=true"]
+        run = train(recipe_with(recipe_file, "draft.algorithm=dflash", "draft.layers=1", *options)).parent
+        losses[precision] = [line["loss"] for line in metrics_of(run)[1:]]
+    assert losses["fp8"] != losses["bf16"] and losses["fp8"] == pytest.approx(losses["bf16"], rel=0.02)
+    assert losses["fp8"][-1] < 0.9 * losses["fp8"][0]
+    assert "_ProjectInFp8Backward" in (run / "trace.json").read_text()
