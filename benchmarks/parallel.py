@@ -1,0 +1,141 @@
+"""Count what each rank reads, computes and sends in a step, at Qwen3-8B's shape. Nothing is timed.
+
+python -m benchmarks.parallel [--algorithm eagle3] [--workload agent]
+
+The real scorer and reducer run on the meta device, once per rank, with collectives that only count.
+"""
+
+import argparse
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks import workloads
+from benchmarks.step import TERMS, draft_config
+from draftsmith.data.pack import Features
+from draftsmith.group import Group, SequenceGroup
+from draftsmith.models import meter
+from draftsmith.models.algorithms import ALGORITHMS, build_empty
+from draftsmith.models.losses import Objective
+from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
+from draftsmith.models.scoring import Scorer, Totals
+from draftsmith.train.reducer import Reducer
+from draftsmith.train.world import World
+
+META, MIB = torch.device("meta"), 2**20
+LAYOUTS = [(1, 1), (1, 4), (4, 1), (2, 2)]  # ring, Ulysses
+
+
+def counting_collectives(sent: Counter) -> SimpleNamespace:
+    """Bytes that leave one rank. A group's handle is its rank and size."""
+    done = SimpleNamespace(wait=lambda: None)
+
+    def all_to_all_single(result, rows, received, counts, handle):
+        sent["ulysses"] += rows.nbytes - counts[handle[0]] * rows[0].nbytes
+
+    def transfer(operation, tensor, **_):
+        sent["ring"] += tensor.nbytes * (operation == "send")
+
+    def collective(passes, argument):
+        def call(*tensors, group, **_):
+            sent["weights"] += passes * tensors[argument].nbytes * (group[1] - 1) // group[1]
+            return done
+
+        return call
+
+    return SimpleNamespace(
+        all_to_all_single=all_to_all_single,
+        P2POp=transfer,
+        isend="send",
+        irecv="receive",
+        batch_isend_irecv=lambda operations: [],
+        all_reduce=collective(2, 0),
+        reduce_scatter_tensor=collective(1, 1),
+        all_gather_into_tensor=collective(1, 0),
+    )
+
+
+def group(rank: int, size: int) -> Group:
+    return Group(rank, size, (rank, size))
+
+
+def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses: int, rank: int) -> Counter:
+    config = draft_config(algorithm, workloads.target_info("qwen3-8b"))
+    draft, counts = build_empty(config).bfloat16(), Counter()
+    for weight in draft.parameters():
+        weight.grad_dtype = torch.float32
+    sequence = SequenceGroup(
+        group(rank, ring * ulysses), group(rank // ulysses, ring), group(rank % ulysses, ulysses)
+    )
+    pack = workloads.make_pack(workload, np.random.default_rng(0))
+    anchors = choose_anchors(pack, None if algorithm == "eagle3" else workload.anchors, [0])
+    plan = plan_pack(pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence)
+    scorer = Scorer(draft, Objective(TERMS[algorithm], 0.8), sequence.all)
+    aux = torch.empty(len(plan.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
+    final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_width)
+    meter.read()
+    with patch("draftsmith.group.dist", counting_collectives(counts)):
+        scorer.score(plan, Features(aux, final if len(final) else None), Totals.zeros(config.depth, META))
+    return counts + Counter(features=aux.nbytes + final.nbytes, work=meter.read())
+
+
+def count_update(algorithm: str, ranks: int) -> int:
+    draft, counts = (
+        build_empty(draft_config(algorithm, workloads.target_info("qwen3-8b"))).bfloat16(),
+        Counter(),
+    )
+    world = World(shards=group(0, ranks), device=META)
+    with patch("draftsmith.group.dist", counting_collectives(counts)), torch.no_grad():
+        Reducer(draft, world).finish()
+        for weight in draft.parameters():
+            world.shards.share_rows(weight)
+    return counts["weights"]
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--workload", choices=workloads.WORKLOADS, default="agent")
+    arguments = parser.parse_args()
+    algorithms, workload = (
+        arguments.algorithm or ["eagle3", "dflash"],
+        workloads.WORKLOADS[arguments.workload],
+    )
+
+    print("For one pack, on the rank that has most of each:\n")
+    print_row(
+        "Algorithm",
+        "Ring x Ulysses",
+        "Features, MiB",
+        "Of one rank's",
+        "Work over the mean",
+        "Ulysses, MiB",
+        "Ring, MiB",
+    )
+    print_row(*["---"] * 7)
+    for algorithm in algorithms:
+        for ring, ulysses in LAYOUTS:
+            ranks = [count_pack(algorithm, workload, ring, ulysses, rank) for rank in range(ring * ulysses)]
+            most = {key: max(rank[key] for rank in ranks) for key in ("features", "work", "ulysses", "ring")}
+            if len(ranks) == 1:
+                alone = most["features"]
+            balance = most["work"] / np.mean([rank["work"] for rank in ranks])
+            features = (round(most["features"] / MIB), f"{most['features'] / alone:.3f}")
+            sent = (round(most[kind] / MIB) for kind in ("ulysses", "ring"))
+            print_row(algorithm, f"{ring} x {ulysses}", *features, f"{balance:.3f}", *sent)
+    print("\nGradients and weights that each rank sends once a step, MiB:\n")
+    print_row("Algorithm", "8 ranks", "64 ranks")
+    print_row(*["---"] * 3)
+    for algorithm in algorithms:
+        print_row(algorithm, *(round(count_update(algorithm, ranks) / MIB) for ranks in (8, 64)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+target: {model: Qwen/Qwen3-30B-A3B}
+draft: {algorithm: dflash}
+data:
+  train: chats.jsonl
+  regenerate: true
+  template_options: {enable_thinking: false}  # as your server is called
+output_dir: runs/qwen3-30b-a3b-dflash

@@ -1,0 +1,7 @@
+target: {model: Qwen/Qwen3-8B}
+draft: {algorithm: eagle3}
+data:
+  train: chats.jsonl
+  regenerate: true
+  template_options: {enable_thinking: false}  # as your server is called
+output_dir: runs/qwen3-8b-eagle3
