@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+import numpy as np
+
 from draftsmith.data.schedule import Schedule
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.recipe import Recipe
@@ -32,8 +34,9 @@ class Loop:
 
     def run(self, start: int, steps: int) -> None:
         trainer, section = self.trainer, self.recipe.train
-        if not start:
-            self._validate_before_training()
+        held_out = self.feed.corpus.validation
+        if not start:  # no sample has been trained on yet, so any will do
+            self._validate_before_training(held_out if len(held_out) else self.schedule[0])
         groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
         with stop_requests() as requested_stop, self.feed.steps(groups) as next_batches:
             for step in range(start + 1, steps + 1):
@@ -47,7 +50,7 @@ class Loop:
                 if step % section.log_every == 0 or is_last or is_validated:
                     metrics = trainer.metrics() | {"lr": lr, "epoch": step / self.schedule.steps_per_epoch}
                     self._check_progress(metrics)
-                    self.tracker.log(step, metrics | (self.validate() if is_validated else {}))
+                    self.tracker.log(step, metrics | (self._validate(held_out) if is_validated else {}))
                 if step % section.save_every == 0 or is_last:
                     self.checkpoints.save(step, trainer.optimizer)
                 if is_last:
@@ -56,16 +59,14 @@ class Loop:
                 if stop_signal:
                     raise Interrupted(f"Saved step {step}. The same command resumes.", stop_signal)
 
-    def validate(self) -> Metrics:
-        samples = self.feed.corpus.validation
+    def _validate(self, samples: np.ndarray) -> Metrics:
         if not len(samples):
             return {}
         with self.validation_feed.steps([(0, samples)]) as next_batches:
             return {"validation": self.trainer.validate(next_batches())}
 
-    def _validate_before_training(self) -> None:
-        if not (metrics := self.validate()):
-            return
+    def _validate_before_training(self, samples: np.ndarray) -> None:
+        metrics = self._validate(samples)
         self.tracker.log(0, {"loss": metrics["validation"]["loss"], "tokens_per_s": 0.0} | metrics)
         agreement = metrics["validation"]["target_agreement"]
         if agreement < LEAST_AGREEMENT and not self.recipe.data.regenerate:

@@ -84,7 +84,7 @@ def test_killed_at_twenty_random_moments_a_run_still_ends_with_the_same_weights(
             wait_for_step(run, min(logged + 1, 60), agents)
             time.sleep(moments.uniform(0, 0.04))  # a step and its save take about that long
     torch.testing.assert_close(masters_of(train(2, recipe, "killed", *options)), expected, rtol=0, atol=0)
-    assert [line["step"] for line in metrics_of(run)] == list(range(1, 61))
+    assert [line["step"] for line in metrics_of(run)] == list(range(61))
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
