@@ -3,13 +3,14 @@ BIN := .venv/bin
 
 # Without an NVIDIA driver, take the release that the tests run on rather than the newest.
 TORCH := $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+MOONCAKE ?= $(if $(shell command -v nvidia-smi),mooncake,mooncake-cpu)
 
 .PHONY: quickstart test test-engines test-gpu lint benchmarks
 
 $(BIN)/draftsmith: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,$(MOONCAKE)]'
 	touch $@
 
 quickstart: $(BIN)/draftsmith

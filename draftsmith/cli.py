@@ -86,6 +86,21 @@ def regenerate(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson 
 
 
 @app.command()
+def capture(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Run engines for trainers, and write no cache.")
+    ] = False,
+) -> None:
+    """Write the target's hidden states to a cache, or serve them to trainers."""
+    loaded = _recipe(recipe, overrides)
+    from draftsmith.train import capture as capturing
+
+    (capturing.serve if serve else capturing.capture)(loaded)
+
+
+@app.command()
 def convert(
     source: Annotated[str, typer.Argument(help="Hub id or folder of a draft in any published layout.")],
     out: Annotated[Path, typer.Argument(help="Folder to write.")],

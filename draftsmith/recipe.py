@@ -125,8 +125,51 @@ class RegenerateSection(Section):
 
 
 class EngineSection(Section):
-    backend: Literal["local"] = "local"
-    """Where hidden states come from. `local` runs the target in the training process."""
+    backend: Literal["local", "transformers", "vllm", "sglang", "cache"] = "local"
+    """Where hidden states come from: the training process, an engine that streams them, or a cache."""
+    python: UserPath | None = None
+    """The interpreter of the environment that holds the engine. Unset: this one."""
+    replicas: PositiveInt = 1
+    """Engines to start on this node."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs that share each layer of a replica."""
+    pipeline_parallel: PositiveInt = 1
+    """Stages that a replica's layers are split into."""
+    expert_parallel: bool = False
+    """Spread whole experts over the tensor-parallel GPUs."""
+    gpus: list[NonNegativeInt] | None = None
+    """The GPUs to start engines on. Unset: those that the trainers leave free."""
+    args: str = ""
+    """More flags for vLLM or SGLang, as typed in a shell."""
+    urls: Sources = []
+    """Running engines, as `draftsmith capture --serve` prints them. Unset: start our own."""
+    master: Annotated[str, Field(pattern=r"^[^\s:/]+:\d{1,5}$")] | None = None
+    """`host:port` of a running Mooncake master. Unset: start our own."""
+    host: str | None = None
+    """This node's address for the others. Unset: the one that reaches `master`, else loopback."""
+    port: Annotated[int, Field(ge=1, le=65000)] = 8400
+    """With `capture --serve`: the master's port. The replicas take the next ones."""
+    protocol: Literal["auto", "rdma", "tcp"] = "auto"
+    """`auto` is RDMA where there is a device."""
+    rdma_devices: str = ""
+    """Such as `mlx5_0,mlx5_1`. Unset: Mooncake chooses."""
+    segment_gib: PositiveFloat | None = None
+    """Host memory in which a trainer receives states. Unset: enough for its prefetch window."""
+    timeout: PositiveFloat = 1800
+    """Seconds that an engine may take to start, or to answer."""
+
+
+class CacheSection(Section):
+    dir: UserPath | None = None
+    """Where `capture` writes and the `cache` backend reads. Unset: `features/` in the run directory."""
+    fp8: bool = False
+    """Store states as scaled 8-bit floats, in `capture` and in the two tiers below."""
+    gpudirect: bool = False
+    """Read the cache straight into GPU memory, with GPUDirect Storage."""
+    memory_gib: NonNegativeFloat = 0
+    """Online runs: host memory per node that keeps states for later epochs."""
+    disk_gib: NonNegativeFloat = 0
+    """Online runs: space in `dir`, per node, for what does not fit in memory."""
 
 
 class LossSection(Section):
@@ -207,6 +250,7 @@ class Recipe(Section):
     data: DataSection
     regenerate: RegenerateSection = RegenerateSection()
     engine: EngineSection = EngineSection()
+    cache: CacheSection = CacheSection()
     loss: LossSection = LossSection()
     train: TrainSection = TrainSection()
     parallel: ParallelSection = ParallelSection()
@@ -216,6 +260,10 @@ class Recipe(Section):
     @property
     def regenerated_file(self) -> Path:
         return self.regenerate.output or self.output_dir / "regenerated.jsonl"
+
+    @property
+    def feature_dir(self) -> Path:
+        return self.cache.dir or self.output_dir / "features"
 
 
 class _StrictLoader(yaml.SafeLoader):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
+from torch import nn
 from transformers import AutoConfig
 
 from draftsmith.errors import UserError
@@ -54,6 +56,30 @@ def read_target(section: TargetSection) -> TargetInfo:
         is_bf16 = (text.dtype or config.dtype) == torch.bfloat16
         dtype = torch.bfloat16 if is_bf16 and has_fast_bf16() else torch.float32
     return TargetInfo(section.model, text, dtype)
+
+
+def model_loader(section: TargetSection) -> tuple[Any, Any]:
+    """The transformers class that builds the target, and the config with any wrapper still on."""
+    config = AutoConfig.from_pretrained(section.model, trust_remote_code=section.trust_remote_code)
+    only_wrapped = (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return (
+        transformers.AutoModelForImageTextToText if only_wrapped else transformers.AutoModelForCausalLM,
+        config,
+    )
+
+
+def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
+    """The innermost model that holds the embedding, and its stack of layers."""
+    embedding = model.get_input_embeddings()
+    models = (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    decoder = [each for each in models if embedding in each.modules()][-1]
+    for stack in decoder.children():
+        if isinstance(stack, nn.ModuleList) and len(stack) >= info.layers:
+            return decoder, stack
+    raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to read states from.")
 
 
 def default_device() -> torch.device:

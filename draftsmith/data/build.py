@@ -1,7 +1,7 @@
 """Writes a corpus's files, holding a few bytes a sample in memory.
 
-tokens.bin (int32) and mask.bin (bool) hold the samples end to end. lengths.bin (int32) and held_out.bin
-(bool) have an entry per sample. corpus.json has the version, fingerprint and summary.
+tokens.bin (int32) and mask.bin (bool) hold the samples end to end. lengths.bin (int32), numbers.bin (int64)
+and held_out.bin (bool) have an entry per sample. corpus.json has the version, fingerprint and summary.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from draftsmith.data.show import describe_dropped
-from draftsmith.data.sources import count_bytes, read_rows
+from draftsmith.data.sources import Row, count_bytes, read_rows
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.errors import UserError
 from draftsmith.recipe import DataSection
@@ -28,14 +28,19 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
 TYPICAL_ROW_BYTES = 4096
 
 
-def build(folder: Path, data: DataSection, tokeniser: RowTokeniser) -> None:
+def build(
+    folder: Path, data: DataSection, tokeniser: RowTokeniser, rows: Iterable[Row] | None = None
+) -> None:
+    """`rows`, if given, stand in for those of `data.train`."""
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "mask.bin").open("wb") as mask,
         (folder / "dropped.jsonl").open("w", encoding="utf-8") as dropped,
     ):
         writer = _Writer(tokens, mask, dropped)
-        writer.add(data.train, _tokenise(tokeniser, data.train, data.max_rows))
+        writer.add(
+            data.train, map(tokeniser, rows) if rows else _tokenise(tokeniser, data.train, data.max_rows)
+        )
         train_rows = len(writer.keys)
         if data.validation:
             writer.add(data.validation, _tokenise(tokeniser, data.validation, None))
@@ -47,6 +52,7 @@ def build(folder: Path, data: DataSection, tokeniser: RowTokeniser) -> None:
             os.fsync(file.fileno())
     held_out = np.repeat(held_out_rows, writer.samples_per_row)
     (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
+    (folder / "numbers.bin").write_bytes(writer.numbers.tobytes())
     (folder / "held_out.bin").write_bytes(held_out.tobytes())
     writer.digest.update(writer.lengths.tobytes() + held_out.tobytes())
     summary = writer.summary | {"validation_samples": int(held_out.sum())}
@@ -83,6 +89,7 @@ class _Writer:
     def __init__(self, tokens: IO[bytes], mask: IO[bytes], dropped: IO[str]) -> None:
         self.tokens, self.mask, self.dropped = tokens, mask, dropped
         self.lengths, self.samples_per_row, self.keys = array("i"), array("i"), array("q")
+        self.numbers = array("q")
         self.digest = hashlib.sha256()
         counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
         self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": {}}
@@ -109,6 +116,7 @@ class _Writer:
                 file.write(values)
                 self.digest.update(values)
             self.lengths.append(len(tokens))
+            self.numbers.append(row.number)
             self.summary["samples"] += 1
             self.summary["tokens"] += len(tokens)
             self.summary["supervised_tokens"] += int(np.count_nonzero(mask))

@@ -12,10 +12,11 @@ from filelock import FileLock
 
 from draftsmith.data.build import VERSION, build
 from draftsmith.data.pack import Pack
+from draftsmith.data.peers import PeerCache, find_peer_cache
 from draftsmith.data.sources import identify
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
+from draftsmith.recipe import DataSection, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Corpus:
         header = json.loads((folder / "corpus.json").read_text("utf-8"))
         if header["version"] != VERSION:
             raise ValueError(f"version {header['version']} is not {VERSION}")
+        self._folder, self.can_validate = folder, True
         self.fingerprint: str = header["fingerprint"]
         self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl")}
         self.lengths = np.fromfile(folder / "lengths.bin", np.int32).astype(np.int64)
@@ -42,6 +44,11 @@ class Corpus:
             and len(self._tokens) == len(self._mask) == self._starts[-1]
         ):
             raise ValueError("a file is cut short")
+
+    @property
+    def row_numbers(self) -> np.ndarray:
+        """The row of its source that each sample came from, counted from 1."""
+        return np.fromfile(self._folder / "numbers.bin", np.int64)
 
     def tokens(self, index: int) -> np.ndarray:
         return self._tokens[self._starts[index] : self._starts[index + 1]].astype(np.int64)
@@ -65,14 +72,23 @@ class Corpus:
 
 def prepare(recipe: Recipe) -> Corpus:
     """Open the recipe's corpus. If there is none yet, one caller builds it while any others wait."""
-    data = recipe.data
+    peer = find_peer_cache(recipe)
+    if not peer or peer.read(0).final is not None:
+        return _open_or_build(recipe, recipe.data, peer)
+    logger.warning("%s holds no final states, so there will be no validation.", peer.folder)
+    corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
+    corpus.can_validate = False
+    return corpus
+
+
+def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) -> Corpus:
     if data.regenerate:
         if not recipe.regenerated_file.exists():
             raise UserError(
                 f"{recipe.regenerated_file} does not exist yet. Run `draftsmith regenerate` first."
             )
         data = data.model_copy(update={"train": [str(recipe.regenerated_file)], "max_rows": None})
-    content = [identify(data.train), identify(data.validation)]
+    content = [peer.identify() if peer else identify(data.train), identify(data.validation)]
     tokeniser = RowTokeniser(recipe)
     key = [VERSION, content, data.max_length, data.max_rows, data.validation_fraction, _identify(tokeniser)]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
@@ -91,7 +107,7 @@ def prepare(recipe: Recipe) -> Corpus:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             try:
-                build(partial, data, tokeniser)
+                build(partial, data, tokeniser, peer.rows(data.max_rows) if peer else None)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

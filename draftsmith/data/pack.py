@@ -32,6 +32,10 @@ class Pack:
     def starts(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
+    def split(self) -> list[np.ndarray]:
+        """Each document's tokens."""
+        return np.split(self.tokens, self.starts[1:])
+
     @property
     def positions(self) -> np.ndarray:
         return np.arange(len(self.tokens)) - np.repeat(self.starts, self.lengths)

@@ -11,8 +11,9 @@ from torch import Tensor
 from draftsmith.data.pack import Features, to_device
 from draftsmith.engines.attention import MASKED, PACKED
 from draftsmith.engines.source import Request
-from draftsmith.engines.target import Target, states_agree
+from draftsmith.engines.target import Target
 from draftsmith.spec import CaptureSpec
+from draftsmith.teacher import states_agree
 
 CPU_ROWS = 1024  # per pass; a processor is fastest while activations stay in its cache
 
@@ -32,7 +33,7 @@ class LocalSource:
     def _capture(self, request: Request) -> Features:
         pack, with_final = request.pack, len(request.final_rows) > 0
         inputs = to_device(np.stack([pack.tokens, pack.positions]), self.target.device)
-        passes = self._group(pack.lengths.tolist())
+        passes = self.passes(pack.lengths.tolist())
         parts = inputs.split([sum(lengths) for lengths in passes], 1)
         outputs = [
             self._run_packed(part[:1], part[1:], lengths, with_final)
@@ -45,7 +46,8 @@ class LocalSource:
             _take(aux, request.aux_rows), _take(final, request.final_rows) if with_final else None
         )
 
-    def _group(self, lengths: list[int]) -> list[list[int]]:
+    def passes(self, lengths: list[int]) -> list[list[int]]:
+        """The lengths of the documents that go through the target together."""
         if self.can_pack and self.target.device.type != "cpu":
             return [lengths]
         passes = [lengths[:1]]

@@ -1,7 +1,7 @@
 """The seam between the trainer and wherever hidden states come from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -23,11 +23,19 @@ class Request:
     name: str = ""  # no other pack of this process group's life has it
     reader: int = 0
     readers: int = 1
+    shares_final: bool = False  # another reader may want final rows, though this one wants none
 
     @classmethod
     def whole(cls, pack: Pack, name: str = "") -> "Request":
         rows = np.arange(len(pack.tokens))
         return cls(pack, rows, rows, name)
+
+    def only(self, is_chosen: np.ndarray) -> "Request":
+        """The same request of some of the pack's documents."""
+        pack, keeps = self.pack, is_chosen[self.pack.documents]
+        part = Pack(pack.samples[is_chosen], pack.lengths[is_chosen], pack.tokens[keeps], pack.mask[keeps])
+        aux, final = ((np.cumsum(keeps) - 1)[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
+        return replace(self, pack=part, aux_rows=aux, final_rows=final, shares_final=len(self.final_rows) > 0)
 
 
 class FeatureSource(Protocol):

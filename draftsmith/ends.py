@@ -1,0 +1,129 @@
+"""The target's embedding, final norm and head, read from its checkpoint without its layers."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from draftsmith.errors import UserError
+from draftsmith.recipe import TargetSection
+from draftsmith.spec import TargetInfo, find_decoder, model_loader, read_target
+from draftsmith.teacher import Teacher, fit_teacher, quantised_error
+
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Ends:
+    teacher: Teacher
+    norm: nn.Module  # the family's own class, so a gain of 1 + w or a bias needs no case here
+    fingerprint: str  # tells checkpoints apart, whatever their folder, sharding or the dtype they run in
+
+
+@torch.no_grad()
+def load_ends(section: TargetSection, device: torch.device | str) -> Ends:
+    info, checkpoint = read_target(section), _Checkpoint(section.model)
+    loader, config = model_loader(section)
+    with torch.device("meta"):
+        model = loader.from_config(config, trust_remote_code=section.trust_remote_code).eval()
+    decoder, _ = find_decoder(model, info)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    norms = [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
+    if not norms:
+        raise UserError(
+            f"'{info.name}' has no final norm that can be loaded alone. Use engine.backend=local."
+        )
+    names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+    table = checkpoint.find(f"{names[embedding]}.weight")
+    prefix = table.removesuffix(f"{names[embedding]}.weight")  # the decoder's, as this checkpoint spells it
+    is_tied = head.weight is embedding.weight
+
+    def load(module: nn.Module, key: str, stored: str) -> None:
+        tensor = checkpoint.read_plain(stored, getattr(module, key).shape, info)
+        setattr(module, key, nn.Parameter(tensor.to(device, info.dtype), requires_grad=False))
+
+    load(embedding, "weight", table)
+    for key in dict(norms[-1].named_parameters()):
+        load(norms[-1], key, checkpoint.find(f"{prefix}{names[norms[-1]]}.{key}"))
+    for key in dict(head.named_parameters()):
+        # As in transformers, a stored head wins over the config's word that it is tied.
+        if key == "weight" and is_tied and not checkpoint.matches(f"{names[head]}.weight"):
+            head.weight = embedding.weight
+        else:
+            load(head, key, checkpoint.find(f"{names[head]}.{key}"))
+    return Ends(_probe_teacher(info, model, device), norms[-1], checkpoint.fingerprint(table, prefix))
+
+
+class _FinalStates(tuple):
+    """Stands for any family's decoder output, with nothing in it but the final states."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
+def _probe_teacher(info: TargetInfo, model: Any, device: torch.device | str) -> Teacher:
+    """Let the model's own code make logits from made-up final states."""
+    final = torch.randn(1, 4, info.width, generator=torch.Generator().manual_seed(0), device="cpu")
+    final = final.to(device, info.dtype)
+    model.base_model.forward = lambda *_, **__: _FinalStates([final])
+    logits = model(input_ids=torch.zeros(1, 4, dtype=torch.long, device=device), use_cache=False).logits
+    return fit_teacher(info, model, final, logits)
+
+
+class _Checkpoint:
+    """Of a model on the Hub, only the shards that are read are downloaded."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        index = cached_file(name, f"{WEIGHTS}.index.json", _raise_exceptions_for_missing_entries=False)
+        if index:
+            self.shards: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"]
+        else:
+            self.shards = dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
+
+    def _open(self, shard: str) -> Any:
+        try:
+            return safe_open(cached_file(self.name, shard), "pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot read {shard} of the target '{self.name}'. Engines and caches need its weights "
+                f"as safetensors.\n{error}"
+            ) from None
+
+    def matches(self, suffix: str) -> list[str]:
+        """Shortest first. Numbered modules, such as extra prediction layers, may hold copies."""
+        keys = (key for key in self.shards if f".{key}".endswith(f".{suffix}"))
+        return sorted((key for key in keys if not re.search(r"\.\d+\.|^mtp\.", key)), key=len)
+
+    def find(self, suffix: str) -> str:
+        if not (keys := self.matches(suffix)):
+            raise UserError(f"The target '{self.name}' lacks {suffix}. Give a complete checkpoint.")
+        return keys[0]
+
+    def read_plain(self, key: str, shape: torch.Size, info: TargetInfo) -> Tensor:
+        tensor, module = self._open(self.shards[key]).get_tensor(key), key.rpartition(".")[0]
+        has_scales = any(other.startswith(f"{module}.") and "scale" in other for other in self.shards)
+        if has_scales or not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise quantised_error(info, key)
+        if tensor.shape != shape:
+            raise UserError(
+                f"{key} of '{self.name}' is {list(tensor.shape)}, but its config says {list(shape)}."
+            )
+        return tensor
+
+    def fingerprint(self, table: str, prefix: str) -> str:
+        """The first row of the embedding and of the first layer's matrices, which any fine-tuning moves."""
+        first_layer = sorted(key for key in self.shards if re.match(rf"{re.escape(prefix)}\w+\.0\.", key))
+        digest = hashlib.sha256()
+        for key in [table, *(key for key in first_layer if ".experts." not in key)]:
+            stored = self._open(self.shards[key]).get_slice(key)
+            if len(stored.get_shape()) > 1:
+                digest.update(stored[:1].contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,95 @@
+"""Filling the offline cache. Any number of processes may do so at once, on nodes that share the folder."""
+
+import hashlib
+import logging
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import track
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.pack import Features, Pack
+from draftsmith.data.schedule import into_packs
+from draftsmith.ends import load_ends
+from draftsmith.engines.backends import open_engine
+from draftsmith.engines.board import Board
+from draftsmith.engines.cache import files
+from draftsmith.engines.sizes import describe_size, layout_of
+from draftsmith.engines.source import PACKS_AHEAD, FeatureSource, Request
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+from draftsmith.spec import CaptureSpec
+
+logger = logging.getLogger(__name__)
+
+SHARD_TOKENS = 1 << 17  # what a killed writer loses at most
+
+
+def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device) -> None:
+    folder, layout = recipe.feature_dir, layout_of(spec, recipe.cache.fp8)
+    header = files.describe(layout, spec.target.name, load_ends(recipe.target, "cpu").fingerprint)
+    try:
+        files.create(folder, header)
+        shards = _missing_shards(files.CacheFiles(folder, header, fixed=("dtype", "fp8")), corpus)
+        if shards:
+            lengths = corpus.lengths[np.concatenate(list(shards.values()))]
+            _check_space(
+                recipe, int(files.padded(lengths * layout.token_bytes).sum()) + 4 * int(lengths.sum())
+            )
+            with open_engine(recipe, spec, corpus, device, Board()) as source:
+                for name in _claim(recipe, list(shards)):
+                    packs = into_packs(shards[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
+                    files.write_shard(folder, name, layout, _capture(source, map(corpus.pack, packs)))
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
+    logger.info("%s holds all %d samples. Train with engine.backend=cache.", folder, len(corpus.lengths))
+
+
+def _missing_shards(cache: files.CacheFiles, corpus: Corpus) -> dict[str, np.ndarray]:
+    """The samples of each, under a name that every writer works out alike, whenever it starts."""
+    names = files.sample_names(corpus)
+    samples = np.sort(np.unique(names, return_index=True)[1])
+    is_missing = cache.locate(names)["rows"] == 0
+    edges = np.flatnonzero(np.diff(np.cumsum(corpus.lengths[samples]) // SHARD_TOKENS)) + 1
+    shards = (group[is_missing[group]] for group in np.split(samples, edges))
+    return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in shards if len(shard)}
+
+
+def _check_space(recipe: Recipe, needed: int) -> None:
+    free = shutil.disk_usage(recipe.feature_dir).free
+    sizes = (
+        f"The states need {describe_size(needed)}, and {recipe.feature_dir} has {describe_size(free)} free."
+    )
+    if needed > free:
+        raise UserError(f"{sizes} Set cache.dir, cache.fp8=true or data.max_rows, or train without a cache.")
+    logger.info("%s", sizes)
+
+
+def _claim(recipe: Recipe, names: list[str]) -> Iterator[str]:
+    """The shards for this process to write. Then it waits for the others', and takes over from the dead."""
+    console = Console(stderr=True)
+    shown = track(names, "Capturing", console=console, disable=not console.is_terminal)
+    for turn, timeout in ((shown, 0), (names, -1)):
+        for number, name in enumerate(turn, 1):
+            with suppress(Timeout), FileLock(recipe.feature_dir / f"{name}.lock", timeout):
+                if not (recipe.feature_dir / f"{name}.index").exists():
+                    yield name
+                    if not console.is_terminal:
+                        logger.info("Wrote shard %d of %d.", number, len(names))
+
+
+def _capture(source: FeatureSource, packs: Iterator[Pack]) -> Iterator[tuple[Pack, Features]]:
+    window: deque[tuple[Pack, Callable[[], Features]]] = deque()
+    while True:
+        while len(window) <= PACKS_AHEAD and (pack := next(packs, None)):
+            window.append((pack, source.request(Request.whole(pack))))
+        if not window:
+            return
+        pack, wait = window.popleft()
+        yield pack, wait()

@@ -1,0 +1,128 @@
+"""Training from a cache: ours, or another trainer's as it lies."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.pack import Features
+from draftsmith.data.peers import PeerCache
+from draftsmith.ends import Ends
+from draftsmith.engines.cache import files
+from draftsmith.engines.reading import Prefetcher, Run, find_runs, gather, read_mapped, read_ranges
+from draftsmith.engines.sizes import layout_of, pack_rows
+from draftsmith.engines.source import PACKS_AHEAD, Request
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+from draftsmith.spec import CaptureSpec
+
+
+class _Prefetching:
+    def __init__(self, ends: Ends) -> None:
+        self.teacher, self.device = ends.teacher, ends.teacher.head.device
+        self._prefetcher = Prefetcher(PACKS_AHEAD, self.device)
+
+    def request(self, request: Request) -> Callable[[], Features]:
+        return self._prefetcher.submit(partial(self.read, request))
+
+    def read(self, request: Request) -> Features:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+
+class CacheSource(_Prefetching):
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: Ends) -> None:
+        super().__init__(ends)
+        header = files.describe(layout_of(spec), spec.target.name, ends.fingerprint)
+        self.files = files.CacheFiles(recipe.feature_dir, header)
+        self.layout, self.places = self.files.layout, self.files.locate(files.sample_names(corpus))
+        if missing := int((self.places["rows"] == 0).sum()):
+            raise UserError(
+                f"{recipe.feature_dir} lacks {missing:,} of the {len(self.places):,} samples. Run "
+                "`draftsmith capture` with this recipe to add them."
+            )
+
+    def read(self, request: Request) -> Features:
+        places, final_slot = self.places[request.pack.samples], self.layout.final_slot
+        for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
+            for run in find_runs(request.pack, rows):
+                for slot in slots:
+                    self.files.announce(places[run.document], slot, run.row, run.size)
+        return read_mapped(self.layout, request, [self.files.record(place) for place in places], self.device)
+
+
+class GpuDirectSource(CacheSource):
+    """Reads go from the drive to the GPU through cuFile, and pass by host memory and the page cache."""
+
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: Ends) -> None:
+        if not ends.teacher.head.is_cuda:
+            raise UserError("cache.gpudirect needs a CUDA device. Remove it.")
+        super().__init__(recipe, spec, corpus, ends)
+        size = pack_rows(recipe, int(corpus.lengths.max())) * self.layout.row_bytes
+        self._buffer, self._lock = torch.empty(size, dtype=torch.uint8, device=self.device), threading.Lock()
+        self._file = lru_cache(files.OPEN_SHARDS)(
+            lambda shard: torch.cuda.gds.GdsFile(str(self.files.shards[shard]), os.O_RDONLY)
+        )
+        try:
+            self._file(0).load_storage(self._buffer.untyped_storage()[: files.PAGE])
+        except (OSError, RuntimeError, AttributeError) as error:
+            raise UserError(
+                f"GPUDirect Storage cannot read {recipe.feature_dir}: {error}. Remove cache.gpudirect."
+            ) from None
+
+    def read(self, request: Request) -> Features:
+        places, row_bytes = self.places[request.pack.samples].tolist(), self.layout.row_bytes
+
+        def fill(slot: int, runs: list[Run]) -> None:
+            for run in runs:
+                shard, offset, rows = places[run.document]
+                part = self._buffer.untyped_storage()[
+                    run.place * row_bytes : (run.place + run.size) * row_bytes
+                ]
+                self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, run.row))
+
+        with self._lock:
+            return read_ranges(self.layout, request, fill, self._buffer, self.device)
+
+
+class PeerSource(_Prefetching):
+    def __init__(
+        self, cache: PeerCache, spec: CaptureSpec, corpus: Corpus, ends: Ends, needs_final: bool
+    ) -> None:
+        super().__init__(ends)
+        self.cache, self.numbers, self.norm, self.dtype = (
+            cache,
+            corpus.row_numbers,
+            ends.norm,
+            spec.target.dtype,
+        )
+        first, layers = cache.read(int(self.numbers[0]) - 1), list(spec.aux_layers)
+        if cache.aux_layers not in (None, layers):
+            raise UserError(
+                f"{cache.folder} holds other layers than {layers}. Set draft.aux_layers={cache.aux_layers}."
+            )
+        if first.aux.shape[1] != len(layers) * spec.target.width:
+            raise UserError(
+                f"{first.place} has {first.aux.shape[1]} values a token, not {len(layers)} layers of "
+                f"{spec.target.width}. Set target.model and draft.aux_layers as they were for the capture."
+            )
+        if needs_final and first.final is None:
+            raise UserError(
+                f"{first.place} lacks 'target_last_hidden_states', which this loss needs. Capture again, or "
+                "train DFlash with 'loss.terms={ce: 1}'."
+            )
+
+    def read(self, request: Request) -> Features:
+        pack = request.pack
+        stored = [self.cache.read(int(number) - 1) for number in self.numbers[pack.samples]]
+        aux = gather(pack, request.aux_rows, [sample.aux for sample in stored], self.device)
+        if not len(request.final_rows):
+            return Features(aux, None)
+        finals = [sample.final for sample in stored if sample.final is not None]
+        final = gather(pack, request.final_rows, finals, self.device)
+        return Features(aux, final if self.cache.is_normed else self.norm(final.to(self.dtype)))

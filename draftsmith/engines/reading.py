@@ -1,0 +1,103 @@
+"""From records to the rows that a trainer asked for, on its device, ahead of need."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.engines.record import Layout
+from draftsmith.engines.source import Request
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one document."""
+
+    document: int
+    row: int  # the first, within the document
+    size: int
+    place: int  # of the first, among the rows asked for
+
+
+def find_runs(pack: Pack, rows: np.ndarray) -> list[Run]:
+    documents = pack.documents[rows]
+    places = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(documents, prepend=-1) != 0))
+    firsts, sizes = rows[places] - pack.starts[documents[places]], np.diff(places, append=len(rows))
+    return [Run(*run) for run in np.stack([documents[places], firsts, sizes, places], 1).tolist()]
+
+
+def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
+    """From each document's states in host memory or a mapped file, rows first. No other row is touched."""
+    shape = (len(rows), *documents[0].shape[1:])
+    gathered = torch.empty(shape, dtype=documents[0].dtype, pin_memory=device.type == "cuda")
+    for run in find_runs(pack, rows):
+        gathered[run.place : run.place + run.size] = documents[run.document][run.row : run.row + run.size]
+    return gathered.to(device, non_blocking=True)
+
+
+def read_mapped(
+    layout: Layout, request: Request, records: Sequence[Tensor], device: torch.device
+) -> Features:
+    """`records` holds a `layout.view` for each document."""
+    aux = gather(request.pack, request.aux_rows, [record[:, :-1] for record in records], device)
+    final = gather(request.pack, request.final_rows, [record[:, -1] for record in records], device)
+    return Features(layout.decode(aux).flatten(1), layout.decode(final) if len(final) else None)
+
+
+def read_ranges(
+    layout: Layout,
+    request: Request,
+    fill: Callable[[int, list[Run]], None],
+    buffer: Tensor,
+    device: torch.device,
+) -> Features:
+    """`fill(slot, runs)` brings those rows of one slot into the buffer, each run to its place."""
+
+    def read(rows: np.ndarray, slots: range) -> Tensor:
+        runs = find_runs(request.pack, rows)
+        states = torch.empty(len(rows), len(slots), layout.width, dtype=layout.dtype, device=device)
+        for index, slot in enumerate(slots if runs else ()):
+            fill(slot, runs)
+            states[:, index] = layout.decode(buffer[: len(rows) * layout.row_bytes].view(len(rows), -1))
+            if device.type == "cuda":  # the buffer is about to be filled again
+                torch.cuda.current_stream(device).synchronize()
+        return states.flatten(1)
+
+    aux = read(request.aux_rows, range(layout.final_slot))
+    final = read(request.final_rows, range(layout.final_slot, layout.slots))
+    return Features(aux, final if len(final) else None)
+
+
+class Prefetcher:
+    """Reads in threads, and on a GPU in a stream of its own, so that neither holds up the step."""
+
+    def __init__(self, threads: int, device: torch.device) -> None:
+        self._pool = ThreadPoolExecutor(threads, "prefetch")
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def submit(self, read: Callable[[], Features]) -> Callable[[], Features]:
+        future = self._pool.submit(self._run, read)
+
+        def wait() -> Features:
+            features = future.result()
+            for states in (features.aux, features.final):
+                if states is not None and states.is_cuda:
+                    states.record_stream(torch.cuda.current_stream(states.device))
+            return features
+
+        return wait
+
+    def _run(self, read: Callable[[], Features]) -> Features:
+        if self._stream is None:
+            return read()
+        torch.cuda.set_device(self._stream.device)
+        with torch.cuda.stream(self._stream):
+            features = read()
+        self._stream.synchronize()
+        return features
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

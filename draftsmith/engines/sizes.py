@@ -1,0 +1,70 @@
+"""Every buffer, segment and cache size, in bytes, from the capture spec and the recipe alone."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from draftsmith.engines.record import Layout
+from draftsmith.engines.source import PACKS_AHEAD
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+from draftsmith.spec import CaptureSpec
+
+GIB = 1 << 30
+WINDOW = PACKS_AHEAD + 1  # packs that training, or validation, has asked for and not yet used
+READ_BUFFERS = 2
+STAGED_PACKS = 2
+LEAST_SEGMENT = 16 << 20  # Mooncake refuses less
+ALLOCATOR_ALLOWANCE = 1.5  # Mooncake rounds objects up by as much as an eighth, and its free space fragments
+
+
+@dataclass(frozen=True)
+class StreamSizes:
+    window: int  # packs in the segment at once
+    segment: int  # host memory of the first rank of each sequence group
+    read_buffer: int  # READ_BUFFERS of them on each rank: pinned, or on the GPU over RDMA
+    staging: int  # pinned memory of each engine rank that writes
+    prefetched: int  # on each rank's device, when whole packs are read
+
+
+def layout_of(spec: CaptureSpec, fp8: bool = False) -> Layout:
+    return Layout(spec.aux_layers, spec.target.width, spec.target.dtype, fp8)
+
+
+def pack_rows(recipe: Recipe, longest: int | None = None) -> int:
+    """`longest` is the longest sample's length, where the data is at hand."""
+    return max(recipe.train.pack_tokens, longest or recipe.data.max_length)
+
+
+def stream_sizes(spec: CaptureSpec, recipe: Recipe, longest: int | None = None) -> StreamSizes:
+    layout, rows = layout_of(spec), pack_rows(recipe, longest)
+    pack = rows * layout.token_bytes
+    room = math.ceil(pack * ALLOCATOR_ALLOWANCE)
+    segment = max(int((recipe.engine.segment_gib or 0) * GIB) or WINDOW * room, LEAST_SEGMENT)
+    if segment < room:
+        raise UserError(
+            f"engine.segment_gib must be at least {math.ceil(room / GIB * 1000) / 1000}, for one pack of "
+            f"{rows:,} tokens with {layout.slots} states each. Or lower train.pack_tokens and "
+            "data.max_length."
+        )
+    window = min(WINDOW, segment // room)
+    return StreamSizes(window, segment, rows * layout.row_bytes, STAGED_PACKS * pack, WINDOW * pack)
+
+
+def cache_bytes(spec: CaptureSpec, recipe: Recipe, tokens: int) -> int:
+    """The states of this many tokens, in the offline cache or a tier."""
+    return tokens * layout_of(spec, recipe.cache.fp8).token_bytes
+
+
+def check_host_memory(needed: int, purpose: str, remedy: str) -> None:
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise UserError(
+            f"{purpose} needs {describe_size(needed)} of host memory, and this node has "
+            f"{describe_size(present)}. {remedy}"
+        )
+
+
+def describe_size(size: float) -> str:
+    power = min(max(int(math.log(max(size, 1), 1024)), 1), 4)
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB"

@@ -1,0 +1,1 @@
+"""Hidden states streamed from engines in other processes, over Mooncake."""

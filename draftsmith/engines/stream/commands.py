@@ -1,0 +1,131 @@
+"""The command that starts each engine, and the master."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from draftsmith.engines.stream.store import import_mooncake
+from draftsmith.errors import UserError
+from draftsmith.recipe import EngineSection, Recipe
+from draftsmith.spec import CaptureSpec
+
+SPARE_POSITIONS = 8  # engines keep some of their context for the answer
+PLUGIN = "draftsmith.engines.plugins.vllm"
+ENVIRONMENT_CHECK = """
+import importlib.metadata, importlib.util, sys
+import mooncake.store
+importlib.metadata.version("draftsmith")
+if not importlib.util.find_spec(sys.argv[1]):
+    sys.exit(f"No module named {sys.argv[1]}")
+"""
+
+
+def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+    try:
+        with socket.create_server((host, port)) as server:
+            return server.getsockname()[1]
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen at {host}:{port}: {error}. Change engine.host or engine.port."
+        ) from None
+
+
+def master_command(host: str, port: int, metrics_port: int) -> list[str]:
+    return [
+        str(Path(import_mooncake().__file__).with_name("mooncake_master")),
+        *(f"--rpc_address={host}", f"--rpc_port={port}", "--rpc_thread_num=4"),
+        *("--metrics_host=127.0.0.1", f"--metrics_port={metrics_port}"),
+        "--default_kv_lease_ttl=600000",  # milliseconds; a read that outlasts its lease fails
+    ]
+
+
+def check_engine(section: EngineSection) -> None:
+    """What would otherwise fail only after a model has loaded, or not at all."""
+    if section.backend == "sglang" and section.pipeline_parallel > 1:
+        raise UserError(
+            "SGLang cannot capture with pipeline parallelism. Use engine.tensor_parallel, or the vllm or "
+            "transformers backend."
+        )
+    if section.backend == "transformers" and section.args:
+        raise UserError("engine.args is for vLLM and SGLang. Remove it.")
+    python = str(section.python or sys.executable)
+    try:
+        shlex.split(section.args)
+        done = subprocess.run(
+            [python, "-c", ENVIRONMENT_CHECK, section.backend], capture_output=True, text=True
+        )
+    except ValueError as error:
+        raise UserError(f"engine.args is not valid shell text: {error}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot run engine.python, {python}: {error.strerror}.") from None
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise UserError(
+            f"{python} cannot run the {section.backend} engine: {cause}. "
+            f"Set engine.python to an environment with {section.backend}, Mooncake and Draftsmith "
+            "(pip install --no-deps)."
+        )
+
+
+def engine_command(recipe: Recipe, spec: CaptureSpec, longest: int, host: str, port: int) -> list[str]:
+    section, dtype = recipe.engine, str(spec.target.dtype).removeprefix("torch.")
+    python = str(section.python or sys.executable)
+    if section.backend == "transformers":
+        told = recipe.model_copy(deep=True)
+        told.target.dtype, told.draft.aux_layers = dtype, list(spec.aux_layers)  # type: ignore[assignment]
+        ranks = section.tensor_parallel * section.pipeline_parallel
+        torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port"
+        launcher = [*torchrun.split(), str(free_port())] if ranks > 1 else []
+        return [
+            python,
+            *launcher,
+            "-m",
+            "draftsmith.engines.stream.server",
+            told.model_dump_json(),
+            host,
+            str(port),
+        ]
+    flags = _vllm_flags if section.backend == "vllm" else _sglang_flags
+    return [
+        *(python, "-m", *flags(recipe, spec, longest + SPARE_POSITIONS)),
+        *("--host", host, "--port", str(port), "--dtype", dtype),
+        *["--trust-remote-code"] * recipe.target.trust_remote_code,
+        *shlex.split(section.args),
+    ]
+
+
+def _vllm_flags(recipe: Recipe, spec: CaptureSpec, context: int) -> list[str]:
+    section = recipe.engine
+    layers = {"eagle_aux_hidden_state_layer_ids": [*spec.aux_layers, spec.target.layers]}
+    capture = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    connector = {"kv_connector": "Connector", "kv_connector_module_path": PLUGIN, "kv_role": "kv_producer"}
+    pipeline = ["--no-async-scheduling", "--scheduler-cls", f"{PLUGIN}.DraftlessScheduler"]
+    return [
+        *("vllm.entrypoints.cli.main", "serve", recipe.target.model, "--max-model-len", str(context)),
+        *("--speculative-config", json.dumps(capture | {"draft_model_config": {"hf_config": layers}})),
+        *("--kv-transfer-config", json.dumps(connector), "--generation-config", "vllm"),
+        *("--tensor-parallel-size", str(section.tensor_parallel)),
+        *("--pipeline-parallel-size", str(section.pipeline_parallel)),
+        *pipeline * (section.pipeline_parallel > 1),
+        *["--enable-expert-parallel"] * section.expert_parallel,
+    ]
+
+
+def _sglang_flags(recipe: Recipe, spec: CaptureSpec, context: int) -> list[str]:
+    section = recipe.engine
+    # This only picks the model's capture hook: the one that will serve the draft.
+    hook = {"dflash": "DFLASH", "dflash2": "DFLASH", "dspark": "DSPARK"}.get(
+        recipe.draft.algorithm or "", "EAGLE3"
+    )
+    return [
+        *("sglang.launch_server", "--model-path", recipe.target.model, "--context-length", str(context)),
+        *("--enable-return-aux-hidden-states", "--speculative-algorithm", hook),
+        *("--return-aux-hidden-state-layer-ids", *(str(layer - 1) for layer in spec.aux_layers)),
+        "--disable-radix-cache",  # a hit would leave out the prefix's rows
+        "--disable-overlap-schedule",  # the next batch could overwrite the final states before they are read
+        *("--tp-size", str(section.tensor_parallel)),
+        *["--ep-size", str(section.tensor_parallel)] * section.expert_parallel,
+    ]

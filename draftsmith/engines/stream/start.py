@@ -1,0 +1,122 @@
+"""Setting the stream up: for a trainer, or on a node that only serves."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import torch
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.ends import load_ends
+from draftsmith.engines import sizes
+from draftsmith.engines.board import Board
+from draftsmith.engines.stream.client import Replicas, is_ready
+from draftsmith.engines.stream.commands import check_engine, free_port
+from draftsmith.engines.stream.services import Services, engine_settings, link_to
+from draftsmith.engines.stream.source import StreamSource
+from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake
+from draftsmith.errors import UserError
+from draftsmith.recipe import Recipe
+from draftsmith.spec import CaptureSpec
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("transformers", "vllm", "sglang")
+
+
+@contextmanager
+def open_stream(
+    recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device, board: Board
+) -> Iterator[StreamSource]:
+    section, longest = recipe.engine, corpus.tokens(int(corpus.lengths.argmax()))
+    readers = min(recipe.parallel.ring * recipe.parallel.ulysses, board.size)
+    is_leader, needed = board.rank % readers == 0, sizes.stream_sizes(spec, recipe, len(longest))
+    _check(recipe, board)
+    sizes.check_host_memory(
+        -(-board.node_size // readers) * needed.segment
+        + board.node_size * sizes.READ_BUFFERS * needed.read_buffer,
+        "Receiving hidden states",
+        "Lower engine.segment_gib, train.pack_tokens or data.max_length.",
+    )
+    ends = load_ends(recipe.target, device)
+    with ExitStack() as stack:
+        services = stack.enter_context(closing(Services(recipe)))
+
+        def start() -> str:
+            check_engine(section)
+            master = services.start_master()
+            settings = engine_settings(recipe, spec, link_to(master, section), ends.fingerprint, len(longest))
+            return json.dumps([master, services.start_engines(spec, settings, board.node_size)])
+
+        given = [section.master, [url.rstrip("/") for url in section.urls]]
+        master, urls = given if section.urls else json.loads(board.share("addresses", 0, start))
+        link = link_to(master, section)
+        if silent := [url for url in urls if not is_ready(url)]:
+            raise UserError(f"No engine answers at {silent[0]}. Start it with `draftsmith capture --serve`.")
+        store = stack.enter_context(closing(Store(link, needed.segment if is_leader else 0)))
+        replicas = Replicas(section.backend, urls, section.timeout, board.rank // readers)
+        layout = sizes.layout_of(spec)
+        source = StreamSource(store, replicas, layout, needed, ends, board, is_leader, services.explain)
+        stack.callback(source.close)
+
+        def verify() -> str:
+            source.verify(longest, sizes.pack_rows(recipe, len(longest)))
+            return "verified"
+
+        board.share(f"verified-{board.rank // readers}", board.rank - board.rank % readers, verify)
+        logger.info(
+            "Hidden states come from %s over %s, into a segment of %s.",
+            *(", ".join(urls), link.protocol.upper(), sizes.describe_size(needed.segment)),
+        )
+        yield source
+        # The first rank's master must outlive every client, which would otherwise wait for it to return.
+        source.close()
+        store.close()
+        board.leave()
+
+
+def _check(recipe: Recipe, board: Board) -> None:
+    section = recipe.engine
+    choose_protocol(section.protocol)
+    import_mooncake()
+    if section.urls and not section.master:
+        raise UserError("engine.urls needs engine.master, the Mooncake master that those engines use.")
+    if not section.urls and int(os.environ.get("WORLD_SIZE", 1)) > board.node_size:
+        raise UserError(
+            "Engines start by themselves only for training on one node, or for one capture process. Start "
+            "them with `draftsmith capture --serve`, and give engine.master and engine.urls."
+        )
+
+
+def serve(recipe: Recipe, spec: CaptureSpec) -> None:
+    """Run this node's engines, and a master unless one is given, until told to stop."""
+    section, longest = recipe.engine, recipe.data.max_length
+    if section.backend not in BACKENDS:
+        raise UserError(f"--serve needs engine.backend to be one of {', '.join(BACKENDS)}.")
+    is_rank = "WORLD_SIZE" in os.environ
+    if is_rank and not (section.backend == "transformers" and section.master):
+        raise UserError("Under torchrun, --serve needs engine.backend=transformers and engine.master.")
+    choose_protocol(section.protocol)
+    check_engine(section)
+    fingerprint = load_ends(recipe.target, "cpu").fingerprint
+    with closing(Services(recipe, has_fixed_ports=True)) as services, suppress(KeyboardInterrupt):
+        link = link_to(services.start_master(), section)
+        settings = engine_settings(recipe, spec, link, fingerprint, longest)
+        if is_rank:
+            from draftsmith.engines.stream import server
+
+            is_first = os.environ["RANK"] == "0"
+            port = free_port(link.host, section.port + 1) if is_first else 0
+            return server.serve(recipe, spec, settings, link.host, port)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        urls = services.start_engines(spec, settings, trainers=0)
+        overrides = shlex.join([f"engine.master={link.master}", f"engine.urls={json.dumps(urls)}"])
+        print(f"Ready, over {link.protocol.upper()}. Train with: {overrides}", flush=True)
+        while not services.have_failed:
+            time.sleep(0.5)
+        raise UserError(services.explain().strip())

@@ -1,0 +1,157 @@
+"""A Mooncake client that raises where Mooncake returns a code, or crashes.
+
+A Mooncake object has one writer, and a record may have several. So each slot of a record is an object.
+"""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
+FULL, MASTER_GONE = -200, -900
+CAUSES = {FULL: "the store is full", -704: "an object is missing", -800: "the transfer broke off"}
+
+
+class Lost(Exception):
+    """This attempt failed, and another may not."""
+
+
+@dataclass(frozen=True)
+class Link:
+    master: str  # host:port
+    host: str  # this node's address
+    protocol: str  # "rdma" or "tcp"
+    devices: str = ""
+
+
+def object_key(ticket_key: str, record_name: int, slot: int) -> str:
+    return f"{ticket_key}/{record_name:016x}/{slot}"
+
+
+def choose_protocol(wanted: str) -> str:
+    """Mooncake itself would accept RDMA with no device, and fail at the first transfer."""
+    has_device = any(RDMA_DEVICES.glob("*"))
+    if wanted == "rdma" and not has_device:
+        raise UserError(
+            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device. Use engine.protocol=tcp."
+        )
+    return "rdma" if has_device and wanted != "tcp" else "tcp"
+
+
+def route_to(master: str) -> str:
+    """This node's address on the way to the master."""
+    host, _, port = master.rpartition(":")
+    try:
+        with socket.create_connection((host, int(port)), timeout=10) as connection:
+            return connection.getsockname()[0]
+    except (OSError, OverflowError) as error:
+        raise UserError(f"No Mooncake master answers at {master}: {error}. Check engine.master.") from None
+
+
+def import_mooncake() -> Any:
+    os.environ.setdefault("GLOG_minloglevel", "3")  # it logs every code that we handle
+    os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "3")
+    try:
+        from mooncake import store
+    except ImportError as error:
+        raise UserError(
+            f"Mooncake cannot be loaded: {error}. Run `pip install 'draftsmith[mooncake]'` (or "
+            "mooncake-cuda13, or mooncake-cpu) and "
+            "`apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4`."
+        ) from None
+    return store
+
+
+class Store:
+    """Create it after any fork. Any thread may use it, but none while it is being closed."""
+
+    def __init__(self, link: Link, segment_bytes: int = 0) -> None:
+        self.link, self._mooncake = link, import_mooncake()
+        route_to(link.master)
+        os.environ["MC_TCP_BIND_ADDRESS"] = link.host
+        if link.protocol == "rdma":  # its shortcut for local objects cannot reach GPU memory
+            os.environ.setdefault("MC_STORE_MEMCPY", "0")
+        self._client = self._mooncake.MooncakeDistributedStore()
+        self._buffers: list[Tensor] = []  # registered memory must outlive the client
+        self._has_lost_master = False
+        if code := self._client.setup(
+            link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
+        ):
+            raise UserError(
+                f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
+                f"{segment_bytes:,} bytes (code {code}). Set GLOG_minloglevel=0 to see its log."
+            )
+        self.segment: str = self._client.get_hostname()
+
+    @property
+    def client(self) -> Any:
+        if self._client is None:
+            raise RuntimeError("The Mooncake client is closed.")
+        if self._has_lost_master:
+            raise UserError(f"The Mooncake master at {self.link.master} has gone. The same command resumes.")
+        return self._client
+
+    def _check(self, codes: list[int]) -> list[int]:
+        if MASTER_GONE in codes:
+            self._has_lost_master = True
+            self.client  # noqa: B018
+        if (worst := min(codes, default=0)) < 0:
+            raise Lost(f"{CAUSES.get(worst, 'a call failed')} (Mooncake code {worst})")
+        return codes
+
+    def new_buffer(self, size: int, device: torch.device) -> Tensor:
+        """Registered for the client's life. On the GPU if RDMA can reach it, else in host memory."""
+        is_gpu = device.type == "cuda"
+        for place in [device, "cpu"] if is_gpu and self.link.protocol == "rdma" else ["cpu"]:
+            is_pinned = place == "cpu" and torch.cuda.is_available()
+            with torch.inference_mode(False):
+                buffer = torch.empty(size, dtype=torch.uint8, device=place, pin_memory=is_pinned)
+            if self.client.register_buffer(buffer.data_ptr(), size) == 0:
+                self._buffers.append(buffer)
+                return buffer
+        raise UserError(
+            f"Mooncake cannot register {size:,} bytes. Raise the locked-memory limit (ulimit -l)."
+        )
+
+    def put(self, objects: dict[str, Tensor], segment: str) -> None:
+        """From registered memory, into that segment while it has room. Nothing put is ever evicted."""
+        config = self._mooncake.ReplicateConfig()
+        config.with_hard_pin, config.preferred_segment = True, segment
+        parts = objects.values()
+        pointers, sizes = [part.data_ptr() for part in parts], [part.nbytes for part in parts]
+        self._check(self.client.batch_put_from(list(objects), pointers, sizes, config))
+
+    def missing(self, keys: list[str]) -> list[str]:
+        found = self._check(self.client.batch_is_exist(keys))
+        return [key for key, is_there in zip(keys, found, strict=True) if not is_there]
+
+    def size(self, key: str) -> int:
+        return self._check([self.client.get_size(key)])[0]
+
+    def read(self, buffer: Tensor, ranges: dict[str, list[tuple[int, int, int]]]) -> None:
+        """For each object, its ranges as (place in the buffer, place in the object, bytes)."""
+        places, offsets, sizes = ([[part[i] for part in each] for each in ranges.values()] for i in range(3))
+        [counts] = self.client.get_into_ranges(
+            [buffer.data_ptr()], [list(ranges)], [places], [offsets], [sizes]
+        )
+        if counts != sizes:
+            self._check([count for each in counts for count in each])
+            raise Lost("a read came back short")
+
+    def remove(self, keys: list[str]) -> None:
+        """At once, whatever their leases. Keys that are not there are no error."""
+        if not self._has_lost_master:
+            self._has_lost_master = MASTER_GONE in self.client.batch_remove(keys, True)
+
+    def close(self) -> None:
+        """The objects in this client's segment go with it."""
+        if self._client is not None:
+            client, self._client = self._client, None
+            client.close()

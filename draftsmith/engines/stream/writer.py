@@ -1,0 +1,127 @@
+"""The engine's end of the stream. It runs in the engine's environment, with only torch and Mooncake.
+
+A trainer's request carries a ticket: `key` names the attempt, `segment` is the trainer's own memory,
+`with_final` says whether the final state is wanted, and `describe` asks the engine what it is.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.engines.plugins import SETTINGS_VARIABLE
+from draftsmith.engines.record import Layout, record_name
+from draftsmith.engines.stream.store import Link, Lost, Store, object_key
+from draftsmith.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1  # of tickets, keys and records
+SENDERS = 4
+Ticket = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What an engine is told when it starts."""
+
+    link: Link
+    model: str
+    fingerprint: str
+    longest: int  # sample
+    staging_bytes: int
+
+    def as_environment(self) -> dict[str, str]:
+        return {SETTINGS_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        values = json.loads(os.environ[SETTINGS_VARIABLE])
+        return cls(**values | {"link": Link(**values["link"])})
+
+
+def describe(layout: Layout, fingerprint: str) -> dict[str, Any]:
+    """What the two ends must agree on."""
+    return {
+        "stream version": VERSION,
+        "aux layers": list(layout.aux_layers),
+        "width": layout.width,
+        "dtype": str(layout.dtype),
+        "weights": fingerprint,
+    }
+
+
+class RecordWriter:
+    """Copies states into a ring of registered memory, and sends them from there while the engine goes on."""
+
+    def __init__(self, settings: Settings, layout: Layout) -> None:
+        """`layout` is what the engine really captures, as its own configuration has it."""
+        self.layout, self.store = layout, Store(settings.link)
+        facts = describe(layout, settings.fingerprint) | {
+            "model": settings.model,
+            "longest": settings.longest,
+        }
+        text = bytearray(json.dumps(facts).encode())
+        self._description = self.store.new_buffer(len(text), torch.device("cpu"))
+        self._description.copy_(torch.frombuffer(text, dtype=torch.uint8))
+        self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
+        self._sending: list[tuple[int, int, Future]] = []
+        self._senders = ThreadPoolExecutor(SENDERS, "send")
+
+    def write(
+        self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
+    ) -> None:
+        """`states` is [rows of all the documents, consecutive slots, width], and may be reused afterwards."""
+        layout, rows = self.layout, len(states)
+        if rows != sum(map(len, documents)):
+            logger.error("The engine gave %d rows for %d tokens.", rows, sum(map(len, documents)))
+            return
+        states = states if ticket["with_final"] else states[:, : layout.final_slot - first_slot]
+        if not (count := states.shape[1]):
+            return
+        start, stop = self._reserve(layout.offset(rows, count))
+        staged = self._ring[start:stop]
+        layout.write(staged, 0, states)
+        copied = torch.cuda.current_stream(states.device).record_event() if states.is_cuda else None
+        objects = {f"{ticket['key']}/description": self._description} if ticket["describe"] else {}
+        for tokens, end in zip(documents, accumulate(map(len, documents)), strict=True):
+            name = record_name(tokens)
+            for local in range(count):
+                part = staged[layout.offset(rows, local, end - len(tokens)) : layout.offset(rows, local, end)]
+                objects[object_key(ticket["key"], name, first_slot + local)] = part
+        self._sending.append((start, stop, self._senders.submit(self._send, ticket, objects, copied)))
+
+    def _reserve(self, size: int) -> tuple[int, int]:
+        """Waits while that part of the ring is still being sent."""
+        start = self._head if self._head + size <= len(self._ring) else 0
+        self._head = start + size
+        for first, last, sent in self._sending:
+            if first < self._head and start < last:
+                sent.result()
+        self._sending = [entry for entry in self._sending if not entry[2].done()]
+        return start, self._head
+
+    def _send(self, ticket: Ticket, objects: dict[str, Tensor], copied: Any) -> None:
+        """A failure must not end an engine that others use. The trainer will ask again."""
+        if copied:
+            copied.synchronize()
+        try:
+            try:
+                self.store.put(objects, ticket["segment"])
+            finally:
+                # A trainer that has given up or died has lost its ticket's key, and will remove nothing.
+                if self.store.missing([ticket["key"]]):
+                    self.store.remove(list(objects))
+        except (Lost, UserError) as error:
+            logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
+
+    def close(self) -> None:
+        self._senders.shutdown()
+        self.store.close()

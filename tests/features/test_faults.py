@@ -1,0 +1,134 @@
+"""Something dies mid-run. The run recovers, or ends within a minute and resumes to the same weights."""
+
+import os
+import signal
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from draftsmith.engines.stream import source
+from draftsmith.engines.stream.services import link_to
+from draftsmith.engines.stream.store import Lost, Store
+from draftsmith.errors import UserError
+from draftsmith.train.run import train
+from draftsmith.train.trainer import Trainer
+from tests.features.helpers import (
+    CPU,
+    Child,
+    Engine,
+    Master,
+    children_of,
+    have_ended,
+    opened,
+    scattered,
+    using,
+    wait_for,
+)
+from tests.train.helpers import masters_of, recipe_with
+
+STEPS = ["train.max_steps=12", "train.save_every=2", "train.precision=fp32"]
+
+
+@pytest.fixture(scope="module")
+def whole_run(shared_recipe_file, master, engine):
+    run = shared_recipe_file.with_name("whole")
+    train(recipe_with(shared_recipe_file, *STEPS, *using(master, engine), f"output_dir={run}"))
+    return masters_of(run)
+
+
+def assert_same_weights(recipe, whole_run):
+    torch.testing.assert_close(masters_of(recipe.output_dir), whole_run, atol=0, rtol=0)
+
+
+def train_with_a_pause(recipe):
+    """The process stops itself before step 6, so that the fault lands mid-run on a machine of any speed."""
+    steps, step = [], Trainer.step
+
+    def pausing(*arguments):
+        steps.append(None)
+        if len(steps) == 6:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        step(*arguments)
+
+    Trainer.step = pausing
+    train(recipe)
+
+
+def paused(trainer):
+    process = psutil.Process(trainer.process.pid)
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED or trainer.pipe.poll(), 300)
+    assert not trainer.pipe.poll(), trainer.pipe.recv()
+    return process
+
+
+def test_when_a_replica_dies_the_other_captures_again(recipe_file, master, engine, whole_run):
+    with Engine(recipe_with(recipe_file), master) as doomed:
+        recipe = recipe_with(recipe_file, *STEPS, *using(master, engine, doomed))
+        with Child(train_with_a_pause, recipe) as trainer:
+            process = paused(trainer)
+            doomed.kill()
+            process.resume()
+            trainer.result()
+    assert_same_weights(recipe, whole_run)
+
+
+@pytest.mark.parametrize("victim", ["engine", "master"])
+def test_the_run_ends_with_the_cause_and_resumes(victim, recipe_file, tmp_path, master, engine, whole_run):
+    with Master(tmp_path) as own_master, Engine(recipe_with(recipe_file), own_master) as own_engine:
+        recipe = recipe_with(recipe_file, *STEPS, *using(own_master, own_engine))
+        with Child(train_with_a_pause, recipe) as trainer:
+            process = paused(trainer)
+            (own_engine if victim == "engine" else own_master).kill()
+            process.resume()
+            error = trainer.outcome(seconds=60)
+    cause = f"engine at {own_engine.url}" if victim == "engine" else f"master at {own_master.address}"
+    assert isinstance(error, UserError) and cause in str(error)
+    train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
+    assert_same_weights(recipe, whole_run)
+
+
+def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engine, whole_run):
+    """The one test here that starts the engine as users do: under torchrun, in two stages."""
+    recipe = recipe_with(recipe_file, *STEPS, "engine.backend=transformers", "engine.pipeline_parallel=2")
+    with Child(train_with_a_pause, recipe) as trainer:
+        started = children_of(paused(trainer).pid)
+        assert len(started) >= 6  # two guards, the master, torchrun and its ranks
+    wait_for(lambda: have_ended(started), 60)
+    train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
+    assert_same_weights(recipe, whole_run)
+
+
+def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(
+    recipe_file, tmp_path, master, monkeypatch
+):
+    monkeypatch.setattr(source, "ARRIVAL_SECONDS", 0.5)
+    with Master(tmp_path) as own_master, Engine(recipe_with(recipe_file), own_master) as own_engine:
+        recipe = recipe_with(recipe_file, *using(own_master, own_engine))
+        opening, corpus = opened(recipe)
+        request, filling = scattered(corpus.pack([0, 1])), []
+        with opening as stream, closing(Store(link_to(own_master.address, recipe.engine))) as other_job:
+            before, buffer = stream.request(request)(), other_job.new_buffer(1 << 20, CPU)
+            for size in (1 << 20, 1 << 16, 1 << 12):
+                with pytest.raises(Lost, match="full"):
+                    while True:
+                        filling.append(f"filling-{len(filling)}")
+                        other_job.put({filling[-1]: buffer[:size]}, stream.store.segment)
+            with pytest.raises(UserError, match="store is full"):
+                stream.request(request)()
+            assert len(other_job.missing(filling)) == 3  # those that found no room: nothing was evicted
+            other_job.remove(filling)
+            stream._patience = 60
+            assert torch.equal(stream.request(request)().aux, before.aux)
+            assert own_master.metric("master_key_count") == 0
+
+
+def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, master, tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: no such kernel" >&2; exit 3; }\n')
+    python.chmod(0o755)
+    before = set(children_of(os.getpid()))
+    with pytest.raises(UserError, match=r"ended with status 3.*engine-0.log:\n  ValueError: no such kernel"):
+        train(recipe_with(recipe_file, "engine.backend=vllm", f"engine.python={python}"))
+    assert set(children_of(os.getpid())) <= before
