@@ -35,7 +35,7 @@ class Loop:
     def run(self, start: int, steps: int) -> None:
         trainer, section = self.trainer, self.recipe.train
         held_out = self.feed.corpus.validation
-        if not start:  # no sample has been trained on yet, so any will do
+        if not start and self.feed.corpus.can_validate:  # no sample has been trained on yet, so any will do
             self._validate_before_training(held_out if len(held_out) else self.schedule[0])
         groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
         with stop_requests() as requested_stop, self.feed.steps(groups) as next_batches:
