@@ -155,7 +155,7 @@ class Engine(Child):
         super().__init__(_serve, recipe, master.address, port)
         self.url = f"http://127.0.0.1:{port}"
         wait_for(lambda: is_ready(self.url) or self.pipe.poll())
-        assert not self.pipe.poll(), self.pipe.recv()
+        assert not self.pipe.poll(), self.outcome()
 
 
 def using(master, *engines):

@@ -56,7 +56,8 @@ def route_to(master: str) -> str:
 
 
 def import_mooncake() -> Any:
-    os.environ.setdefault("GLOG_minloglevel", "3")  # it logs every code that we handle
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("GLOG_minloglevel", "2")
     os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "3")
     try:
         from mooncake import store
@@ -86,7 +87,7 @@ class Store:
         ):
             raise UserError(
                 f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
-                f"{segment_bytes:,} bytes (code {code}). Set GLOG_minloglevel=0 to see its log."
+                f"{segment_bytes:,} bytes (code {code}). Set MC_LOG_LEVEL=INFO to see more."
             )
         self.segment: str = self._client.get_hostname()
 
