@@ -47,6 +47,31 @@ def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=65536, help="GPUs in all.  [default: this machine's]")
+    ] = None,
+    gpu_memory: Annotated[float | None, typer.Option(help="GiB of each.  [default: as here, or 79]")] = None,
+    tflops: Annotated[float | None, typer.Option(help="Sustained by each.  [default: half its peak]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate memory, disk, transport and time, before anything runs."""
+    loaded = _recipe(recipe, overrides)
+    for name, value in (("--gpu-memory", gpu_memory), ("--tflops", tflops)):
+        if value is not None and not 0.001 <= value <= 1e6:
+            raise UserError(f"{name} must lie between 0.001 and 1,000,000, not {value}.")
+    from draftsmith.plan import machine, report, show
+
+    result = report.make_plan(loaded, machine.Machine.given(gpus, gpu_memory), tflops)
+    if as_json:
+        _print_json(result)
+    else:
+        print(printable(show.format_plan(result)))
+
+
+@app.command()
 def prepare(
     recipe: RecipeFile,
     overrides: Overrides = None,

@@ -214,7 +214,8 @@ class TrainSection(Section):
     """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions.
     `fp8` is bf16 with FP8 products in the layers and the head."""
     pack_tokens: PositiveInt = 8192
-    """Tokens that go through the target at once. A longer sample goes alone. Affects memory only."""
+    """Tokens that go through the target at once. A longer sample goes alone. Affects memory only.
+    Unless given, it is lowered if a GPU needs that, as are the next two."""
     tile_rows: PositiveInt | None = None
     """Drafted positions that go through the layers at once. Affects memory and speed only."""
     chunk_rows: PositiveInt | None = None

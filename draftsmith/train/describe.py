@@ -6,9 +6,12 @@ from typing import Any
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.schedule import Schedule
 from draftsmith.data.template import load_tokenizer
+from draftsmith.errors import UserError
 from draftsmith.models import advice, formats
 from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.config import DraftConfig
+from draftsmith.models.formats import files
+from draftsmith.models.formats.translate import read_config
 from draftsmith.models.resolve import resolve_config, resolve_objective, trains_head
 from draftsmith.models.start import check_warm_start
 from draftsmith.recipe import Recipe
@@ -51,6 +54,21 @@ def describe(recipe: Recipe) -> Job:
         check_warm_start(loaded.config, config)
     advice.warn_of_serving_problems(config, target)
     return Job(_filled_in(recipe, config), target, config, loaded)
+
+
+def describe_shapes(recipe: Recipe) -> Job:
+    """From config files alone, with no weights and no tokenizer. The mask token is not the real one."""
+    section, target, loaded = recipe.draft, read_target(recipe.target), None
+    if section.init_from:
+        try:
+            config_json = files.read_json(files.fetch(section.init_from) / files.CONFIG)
+            loaded = read_config(config_json, target, section.aux_layers)
+        except UserError as error:
+            raise UserError(f"Cannot use the draft {section.init_from}. {error}") from None
+    elif "mask_token_id" in ALGORITHMS[section.algorithm or "eagle3"].defaults.options:
+        section = section.model_copy(update={"mask_token_id": section.mask_token_id or 0})
+    config = resolve_config(section, target, None, loaded)
+    return Job(_filled_in(recipe, config), target, config, None)
 
 
 def _filled_in(recipe: Recipe, config: DraftConfig) -> Recipe:

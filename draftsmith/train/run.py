@@ -20,6 +20,9 @@ from draftsmith.models.draft import Draft
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.scoring import needs_teacher
 from draftsmith.models.start import start_draft
+from draftsmith.plan.check import check_memory, explain_out_of_memory, fit_to_device, log_peak
+from draftsmith.plan.machine import Machine
+from draftsmith.plan.workload import Workload
 from draftsmith.recipe import Recipe
 from draftsmith.spec import CaptureSpec
 from draftsmith.teacher import Teacher
@@ -44,19 +47,22 @@ def train(recipe: Recipe) -> Path:
     with directory.claim(recipe.output_dir):
         # Before the ranks join, so that no collective times out however long this takes.
         if recipe.data.regenerate:
+            check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())  # before the wait
             regenerate(recipe)
         corpus = prepare(recipe)
         for line in describe_dropped(corpus.summary):
             logger.warning("%s", line)
         with join_world(recipe.parallel) as world:
+            workload = Workload.of(corpus)
+            estimate = fit_to_device(job, workload, world)
             try:
                 _train(job, corpus, world)
             except torch.OutOfMemoryError as error:
-                raise UserError(
-                    f"Out of memory. Lower train.tile_rows or train.pack_tokens.\n{error}"
-                ) from None
+                raise UserError(f"{explain_out_of_memory(estimate, workload.longest)}\n{error}") from None
             finally:
                 set_compilation(False)
+            if estimate:
+                log_peak(estimate, world.device)
     return recipe.output_dir / "draft"
 
 

@@ -7,7 +7,9 @@ import torch
 
 from draftsmith.errors import UserError
 from draftsmith.models import meter
+from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.compiler import set_compilation
+from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.fp8 import ALIGNMENT, Fp8Weight
 from draftsmith.models.losses import Objective
@@ -31,7 +33,7 @@ class Trainer:
         self.optimizer = Optimizer(draft, working_dtype(section), section, world)
         self._fp8_weights = _use_fp8(draft, world.device) if section.precision == "fp8" else []
         self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
-        self.tiling = _choose_tiling(draft, section, world.device)
+        self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         meter.read()
         set_compilation(world.device.type == "cuda")
@@ -106,10 +108,13 @@ def _use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
     return copies
 
 
+def peak_tflops(gpu_name: str) -> int | None:
+    return next((peak for model, peak in PEAK_BF16_TFLOPS.items() if model in gpu_name), None)
+
+
 def _utilisation(operations: int, seconds: float, device: torch.device) -> Metrics:
     """Of this rank, while it works on the draft."""
-    name = torch.cuda.get_device_name() if device.type == "cuda" else ""
-    peak = next((peak for model, peak in PEAK_BF16_TFLOPS.items() if model in name), None)
+    peak = peak_tflops(torch.cuda.get_device_name()) if device.type == "cuda" else None
     tflops = operations / seconds / 1e12
     return {"tflops": tflops, "mfu": tflops / peak if peak else None}
 
@@ -125,15 +130,13 @@ def _quality(totals: Totals) -> Metrics:
     }
 
 
-def _choose_tiling(draft: Draft, section: TrainSection, device: torch.device) -> Tiling:
-    config = draft.config
-    tile_bytes, chunk_logits = (4 << 30, 1 << 28) if device.type == "cuda" else (128 << 20, 1 << 24)
-    row_bytes = (
-        config.layers * (10 * config.width + 3 * config.intermediate_size) * draft.norm.weight.element_size()
-    )
+def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> Tiling:
+    """The recipe's sizes, else the usual ones for the device."""
+    tile_bytes, chunk_logits = (4 << 30, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
+    row_values = config.layers * (10 * config.width + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,
-        anchors=section.anchors or draft.defaults.anchors,
-        tile_rows=section.tile_rows or tile_bytes // row_bytes,
+        anchors=section.anchors or ALGORITHMS[config.algorithm].defaults.anchors,
+        tile_rows=section.tile_rows or max(tile_bytes // (row_values * working_dtype(section).itemsize), 1),
         chunk_rows=section.chunk_rows or chunk_logits // config.draft_vocab_size,
     )

@@ -115,6 +115,14 @@ def _load(target: TargetSection, section: EngineSection, info: TargetInfo) -> An
         )
     if tensor * pipeline == 1:
         return load_model(target, info, device_map={"": default_device()})
+    with splitting(section, info) as split:
+        return load_model(target, info, distributed_config=split)
+
+
+@contextmanager
+def splitting(section: EngineSection, info: TargetInfo) -> Iterator[DistributedConfig]:
+    """How a replica's ranks share the target. Split the model within the block."""
+    tensor, pipeline = section.tensor_parallel, section.pipeline_parallel
     # Without a plan, layers may hand each other more than the hidden state.
     if pipeline > 1 and (pipeline > info.layers or not info.config.base_model_pp_plan):
         raise UserError(f"'{info.name}' cannot be split into {pipeline} stages. Use engine.tensor_parallel.")
@@ -123,7 +131,7 @@ def _load(target: TargetSection, section: EngineSection, info: TargetInfo) -> An
         sizes |= {"ep_size": tensor} | ({} if info.config.base_model_tp_plan else {"tp_plan": {}})
     try:
         with _sharding_only_own_layers() if min(tensor, pipeline) > 1 else nullcontext():
-            return load_model(target, info, distributed_config=DistributedConfig(**sizes))
+            yield DistributedConfig(**sizes)
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"This version of transformers cannot split '{info.name}' as {sizes}: {error}"

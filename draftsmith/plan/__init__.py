@@ -1,0 +1,1 @@
+"""Memory, disk, transport and time of a run, before it starts."""

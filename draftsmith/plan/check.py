@@ -1,0 +1,83 @@
+"""What `train` does with a plan: choose sizes, refuse what cannot fit, and compare afterwards."""
+
+import logging
+import resource
+from dataclasses import replace
+
+import torch
+
+from draftsmith.engines.sizes import describe_size
+from draftsmith.errors import UserError
+from draftsmith.models.algorithms import build_empty
+from draftsmith.plan.machine import Machine, free_disk
+from draftsmith.plan.memory import MemoryEstimate, Setting
+from draftsmith.plan.remedy import find_remedy
+from draftsmith.plan.workload import Workload
+from draftsmith.train.describe import Job
+from draftsmith.train.trainer import choose_tiling
+from draftsmith.train.world import World, world_size
+
+logger = logging.getLogger(__name__)
+
+LEAST_PARAMETERS = 1 << 20  # a smaller draft is not worth a trace
+LEAST_ACTIVATIONS = 0.5  # of their estimate: a job is refused only if it would not fit even so
+
+
+def fit_to_device(job: Job, workload: Workload, world: World) -> MemoryEstimate | None:
+    """Writes lowered sizes into the job's recipe. Every rank must call it, and all choose the same."""
+    machine, section = Machine.here(), job.recipe.train
+    machine = replace(machine, memory=-world.most(-machine.memory))
+    if not (estimate := check_memory(job, workload, machine)):
+        return None
+    _check_disk(job, estimate, world)
+    usual = vars(choose_tiling(job.config, section, machine.gpus > 0)) | {"pack_tokens": section.pack_tokens}
+    for key, size in estimate.sizes.items():
+        if size != usual[key]:
+            logger.info("To fit in memory, train.%s is %d.", key, size)
+            setattr(section, key, size)
+    if estimate.peak > machine.usable:
+        logger.warning(
+            "This run may run out of memory: it needs about %s of %s. `draftsmith plan` says what to change.",
+            *(describe_size(estimate.peak), describe_size(machine.memory)),
+        )
+    return estimate
+
+
+def check_memory(job: Job, workload: Workload, machine: Machine) -> MemoryEstimate | None:
+    if sum(weight.numel() for weight in build_empty(job.config).parameters()) < LEAST_PARAMETERS:
+        return None
+    setting = Setting.of(job, machine, world_size(), workload)
+    estimate = setting.fitted()
+    if estimate.resident + LEAST_ACTIVATIONS * (estimate.peak - estimate.resident) > machine.memory:
+        raise UserError(
+            f"This run needs about {describe_size(estimate.peak)}, and the {machine.name} has "
+            f"{describe_size(machine.memory)}. {find_remedy(setting)} `draftsmith plan` shows what takes it."
+        )
+    return estimate
+
+
+def _check_disk(job: Job, estimate: MemoryEstimate, world: World) -> None:
+    """A run that has checkpoints may only have its export left to do."""
+    needed, free = estimate.state * world.shards.size, free_disk(job.recipe.output_dir)
+    will_save = job.recipe.train.max_steps != 0 and not (job.recipe.output_dir / "checkpoints").exists()
+    if world.most(int(will_save and needed > free)):
+        raise UserError(
+            f"A checkpoint takes {describe_size(needed)}, and {job.recipe.output_dir} has "
+            f"{describe_size(free)} free. Make room, or choose another output_dir."
+        )
+
+
+def log_peak(estimate: MemoryEstimate, device: torch.device) -> None:
+    if device.type == "cuda":
+        actual = f"{describe_size(torch.cuda.max_memory_allocated())} measured"
+    else:
+        held = describe_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        actual = f"and the process held {held}, with its libraries, checkpoint copies and freed memory"
+    logger.info("Peak memory of tensors: %s estimated, %s.", describe_size(estimate.peak), actual)
+
+
+def explain_out_of_memory(estimate: MemoryEstimate | None, longest: int) -> str:
+    if estimate and (levers := estimate.levers(longest)):
+        size = estimate.sizes[levers[0]]
+        return f"Out of memory. Lower train.{levers[0]} from {size}, for instance to {size // 2}."
+    return "Out of memory. Lower data.max_length, or see what takes the memory with `draftsmith plan`."

@@ -1,0 +1,49 @@
+"""What this machine offers a run."""
+
+import subprocess
+import sys
+
+import torch
+import transformers
+
+from draftsmith.engines.sizes import describe_size
+from draftsmith.engines.stream.store import RDMA_DEVICES, import_mooncake
+from draftsmith.errors import UserError
+from draftsmith.plan.machine import Machine, free_disk, host_memory
+from draftsmith.recipe import Recipe
+
+ENGINE_VERSIONS = """
+from importlib.metadata import distributions
+print(", ".join(f"{d.name} {d.version}" for name in ("vllm", "sglang") for d in distributions(name=name)))
+"""
+
+
+def check_environment(recipe: Recipe) -> dict[str, str]:
+    here, devices = Machine.here(), sorted(path.name for path in RDMA_DEVICES.glob("*"))
+    return {
+        "gpu": f"{here.gpus} x {here.name}, {describe_size(here.memory)}" if here.gpus else "none",
+        "host_memory": describe_size(host_memory()),
+        "free_disk": describe_size(free_disk(recipe.output_dir)),
+        "rdma": ", ".join(devices) or "no device, so Mooncake would use TCP",
+        "mooncake": _mooncake(),
+        "libraries": f"torch {torch.__version__}, transformers {transformers.__version__}",
+        "engines": _engines(str(recipe.engine.python or sys.executable)),
+    }
+
+
+def _mooncake() -> str:
+    try:
+        import_mooncake()
+    except UserError as error:
+        return str(error)
+    return "loads"
+
+
+def _engines(python: str) -> str:
+    try:
+        done = subprocess.run(
+            [python, "-c", ENGINE_VERSIONS], capture_output=True, text=True, timeout=60, check=True
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return f"Cannot run {python}: {getattr(error, 'strerror', None) or 'it is not a working Python'}."
+    return done.stdout.strip() or f"neither vLLM nor SGLang in {python}"

@@ -1,0 +1,131 @@
+"""What one rank's draft holds and computes in a step, from the real trainer on the meta device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.group import SequenceGroup
+from draftsmith.models import meter
+from draftsmith.models.algorithms import build
+from draftsmith.models.compiler import wide_dtype
+from draftsmith.models.draft import Context
+from draftsmith.models.resolve import resolve_objective
+from draftsmith.models.rounds import Chunk, Plan, Tile, choose_anchors, plan_pack
+from draftsmith.models.scoring import Totals
+from draftsmith.plan.tracing import META, Ledger, SilentGroup, as_on_device
+from draftsmith.recipe import ParallelSection
+from draftsmith.teacher import Teacher
+from draftsmith.train.describe import Job
+from draftsmith.train.feed import Batch
+from draftsmith.train.trainer import Trainer
+from draftsmith.train.world import World
+
+
+@dataclass(frozen=True)
+class StepBytes:
+    weights: int
+    gradients: int
+    masters: int
+    moments: int
+    frozen: int  # the target's embedding and head, their copies, and the draft's untrained weights
+    # These four add up to the most that a step holds besides.
+    features: int
+    context: int
+    tile: int
+    chunk: int
+
+
+def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
+    sequence, shards = section.ring * section.ulysses, section.shards or ranks
+
+    def group(size: int, stride: int = 1) -> SilentGroup:
+        return SilentGroup(rank // stride % size, size)
+
+    shared = SequenceGroup(group(sequence), group(section.ring, section.ulysses), group(section.ulysses))
+    data, replicas = group(ranks // sequence, sequence), group(ranks // shards, shards)
+    return World(group(ranks), data, shared, replicas, group(shards), META)
+
+
+def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:
+    """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
+    ledger, marks = Ledger(), {}
+    with ledger:
+        trainer = _empty_trainer(job, world)
+    resident = ledger.peak = ledger.live
+    tiling, real_hidden, real_chunk = trainer.tiling, trainer.draft.hidden, trainer.scorer._score_chunk
+    plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
+    pairs = [int((tile.places.stops - tile.places.starts).sum()) for tile in plan.tiles]
+    plan = replace(plan, tiles=plan.tiles[-1:])
+
+    def hidden(context: Context, tile: Tile) -> Tensor:
+        for leaf in tree_leaves(context) if is_training and len(pairs) > 1 else ():
+            leaf.grad = torch.empty_like(leaf, dtype=wide_dtype(leaf))
+        marks["context"] = ledger.live
+        return real_hidden(context, tile)
+
+    def score_chunk(states: Tensor, tile: Tile, chunk: Chunk, *rest: Any) -> None:
+        if chunk is tile.chunks[-1]:
+            marks["tile"] = ledger.live
+            real_chunk(states, tile, chunk, *rest)
+        elif is_training:
+            states.grad = torch.empty_like(states)
+
+    trainer.draft.hidden, trainer.scorer._score_chunk = hidden, score_chunk  # type: ignore[method-assign,assignment]
+    with ledger, as_on_device(is_gpu, ledger), torch.set_grad_enabled(is_training):
+        features = _empty_features(job, plan, trainer.scorer.needs_teacher or not is_training)
+        marks["features"] = ledger.live
+        if is_training:
+            trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
+        else:
+            trainer.scorer.score(plan, features, Totals.zeros(tiling.depth, META))
+    with_masks = ledger.live
+    plan.tiles.clear()
+    other_masks = (with_masks - ledger.live) * sum(pairs[:-1]) // pairs[-1]  # each tile keeps its own
+
+    optimizer = trainer.optimizer
+    weights, masters = _size(optimizer.weights.values()), _size(optimizer.masters.values())
+    gradients, state = _size(w.grad for w in optimizer.weights.values()), _size(optimizer.state().values())
+    parts = np.diff([resident, marks["features"], marks["context"], marks["tile"], ledger.peak]).tolist()
+    parts[1] += other_masks
+    frozen = resident - weights - gradients - state
+    return StepBytes(weights, gradients, masters, state - masters, frozen, *parts)
+
+
+def count_operations(job: Job, pack: Pack) -> int:
+    """Floating-point operations of the draft's forward and backward passes over a pack."""
+    with Ledger() as ledger, as_on_device(True, ledger):
+        trainer = _empty_trainer(job, World(device=META))
+        tiling = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
+        plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup())
+        features = _empty_features(job, plan, trainer.scorer.needs_teacher)
+        trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
+    return meter.read()
+
+
+def _empty_trainer(job: Job, world: World) -> Trainer:
+    recipe, target = job.recipe, job.target
+    with META:
+        embedding = torch.empty(target.vocab_size, target.width, dtype=target.dtype)
+        is_tied = getattr(target.config, "tie_word_embeddings", False)
+        draft = build(job.config, Teacher(embedding, embedding if is_tied else torch.empty_like(embedding)))
+    if job.config.own_head:
+        draft.lm_head.requires_grad_(bool(recipe.draft.train_head))
+    trainer = Trainer(draft, resolve_objective(recipe.loss, job.config.algorithm), recipe.train, world)
+    _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
+    return trainer
+
+
+def _empty_features(job: Job, plan: Plan, with_final: bool) -> Features:
+    width, layers = job.target.width, len(job.config.aux_layers)
+    aux = torch.empty(len(plan.aux_rows), layers * width, dtype=job.target.dtype, device=META)
+    return Features(aux, aux.new_empty(len(plan.final_rows), width) if with_final else None)
+
+
+def _size(tensors: Iterable[Any]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

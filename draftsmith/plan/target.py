@@ -1,0 +1,182 @@
+"""The target on the meta device: what each rank holds of it, and what a prefill adds."""
+
+import copy
+import logging
+import math
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.initialization import no_tie_weights
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from draftsmith.engines.attention import PACKED
+from draftsmith.engines.local import CPU_ROWS
+from draftsmith.errors import UserError
+from draftsmith.plan.tracing import META, Ledger
+from draftsmith.recipe import EngineSection, TargetSection
+from draftsmith.spec import TargetInfo, find_decoder, model_loader
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TargetBytes:
+    ends: int = 0  # embedding and head
+    dense: int = 0
+    experts: int = 0  # the routed ones
+
+    @property
+    def total(self) -> int:
+        return self.ends + self.dense + self.experts
+
+
+class EmptyTarget:
+    """Built as transformers would load it, so without the prediction layers that it leaves out."""
+
+    def __init__(self, section: TargetSection, info: TargetInfo, is_gpu: bool) -> None:
+        self.section, self.info, self.is_gpu = section, info, is_gpu
+        self.loader, self.config = model_loader(section)
+        self.quantisation: dict[str, Any] = getattr(self.config, "quantization_config", None) or {}
+        self._ranks: dict[tuple, TargetBytes] = {}
+        self._prefills: dict[tuple, int] = {}
+
+    def _build(self) -> Any:
+        config, trust = copy.deepcopy(self.config), self.section.trust_remote_code
+        try:
+            with META:
+                return self.loader.from_config(config, dtype=self.info.dtype, trust_remote_code=trust)
+        except (ValueError, ImportError) as error:
+            raise UserError(f"Cannot build '{self.info.name}' as a causal language model.\n{error}") from None
+
+    @cached_property
+    def model(self) -> Any:
+        return self._build().eval().requires_grad_(False)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters())
+
+    @cached_property
+    def active_parameters(self) -> int:
+        """Those of the layers that one token passes through."""
+        chosen = getattr(self.info.config, "num_experts_per_tok", None) or 1
+        return sum(
+            weight.numel() // len(weight) * chosen if _is_expert(name, weight) else weight.numel()
+            for name, weight in find_decoder(self.model, self.info)[1].named_parameters()
+        )
+
+    @cached_property
+    def whole(self) -> TargetBytes:
+        return self._count(self.model)
+
+    def on_fullest_rank(self, engine: EngineSection) -> TargetBytes:
+        """Where shards are uneven, the first rank of each stage has the largest."""
+        ranks = range(0, engine.tensor_parallel * engine.pipeline_parallel, engine.tensor_parallel)
+        return max((self.on_rank(engine, rank) for rank in ranks), key=lambda held: held.total)
+
+    def on_rank(self, engine: EngineSection, rank: int) -> TargetBytes:
+        """Split by the capture server's own plans, in a process group that sends nothing."""
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        from draftsmith.engines.stream.stage import splitting
+
+        key = (engine.tensor_parallel, engine.pipeline_parallel, engine.expert_parallel, rank)
+        if (size := engine.tensor_parallel * engine.pipeline_parallel) == 1:
+            return self.whole
+        if key not in self._ranks:
+            with no_tie_weights():  # as in loading, which ties them once they are split
+                model = self._build()
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+            try:
+                with splitting(engine, self.info) as split:
+                    split, _, mesh = model.prepare_distribute_model(split)
+                    model = model.maybe_distribute_model(model, split, mesh)
+                model.tie_weights(recompute_mapping=False)
+                self._ranks[key] = self._count(model)
+            except ValueError as error:
+                raise UserError(f"transformers cannot split '{self.info.name}' like that: {error}") from None
+            finally:
+                dist.destroy_process_group()
+        return self._ranks[key]
+
+    def _count(self, model: Any) -> TargetBytes:
+        ends = {
+            w
+            for end in (model.get_input_embeddings(), model.get_output_embeddings())
+            for w in end.parameters()
+        }
+        sizes: Counter[str] = Counter()
+        for name, weight in model.named_parameters():
+            kind = "ends" if weight in ends else "experts" if _is_expert(name, weight) else "dense"
+            module_name = name.rpartition(".")[0]
+            is_product = kind == "experts" or isinstance(model.get_submodule(module_name), nn.Linear)
+            is_matrix = kind != "ends" and is_product and not name.endswith("bias")
+            bits = (is_matrix and self._stored_bits(module_name)) or 8 * weight.element_size()
+            sizes[kind] += math.ceil(getattr(weight, "_local_tensor", weight).numel() * bits / 8)
+        return TargetBytes(**sizes)
+
+    def _stored_bits(self, module_name: str) -> float | None:
+        """Per weight of a quantised matrix, with its share of the scales. A processor dequantises."""
+        keys = self.quantisation
+        skipped = [
+            key.removeprefix("re:") for key in keys.get("modules_to_not_convert") or keys.get("ignore") or ()
+        ]
+        if not (keys and self.is_gpu and should_convert_module(module_name, skipped)):
+            return None
+        if keys.get("quant_method") == "mxfp4":
+            return 4 + 8 / 32
+        if keys.get("quant_method") == "fp8":
+            return 8 + 32 / math.prod(keys.get("weight_block_size") or [math.inf])
+        groups = list(keys.get("config_groups", {}).values())
+        scheme = (groups and groups[0].get("weights")) or keys
+        bits = scheme.get("bits") or scheme.get("num_bits") or 4 * scheme.get("load_in_4bit", 0)
+        group = scheme.get("group_size") or -1
+        return (bits or 8 * scheme.get("load_in_8bit", 0)) + (16 / group if group > 0 else 0)
+
+    def prefill(self, lengths: list[int]) -> int:
+        """The peak of one pass's activations. Layers that repeat an earlier one are skipped."""
+        if not self.is_gpu:
+            lengths = [max(*lengths, min(sum(lengths), CPU_ROWS))]
+        if (key := tuple(lengths)) not in self._prefills:
+            try:
+                self._prefills[key] = self._trace(lengths)
+            except Exception as error:  # a model's own code may depend on values in any way
+                logger.warning("The target's activations are not counted: it needs real data (%r).", error)
+                self._prefills[key] = 0
+        return self._prefills[key]
+
+    @torch.no_grad()
+    def _trace(self, lengths: list[int]) -> int:
+        decoder, layers = find_decoder(self.model, self.info)
+        decoder.config._attn_implementation = PACKED
+        tokens, seen = torch.empty(1, sum(lengths), dtype=torch.long, device=META), Counter[tuple]()
+        with ExitStack() as stack:
+            for layer in layers:
+                kind = tuple(weight.shape for weight in layer.parameters())
+                seen[kind] += 1
+                if seen[kind] > 2:  # two, for sliding and full attention
+                    stack.enter_context(patch.object(layer, "forward", lambda states, *_, **__: states))
+            stack.enter_context(patch.multiple(F, scaled_dot_product_attention=_flash, grouped_mm=_grouped))
+            ledger = stack.enter_context(Ledger())
+            decoder(input_ids=tokens, position_ids=tokens, document_lengths=lengths, use_cache=False)
+        return ledger.peak
+
+
+def _is_expert(name: str, weight: Tensor) -> bool:
+    return ".experts." in name and weight.dim() > 1
+
+
+def _flash(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
+    return queries.new_empty(*queries.shape[:-1], values.shape[-1])
+
+
+def _grouped(rows: Tensor, weights: Tensor, **_: Any) -> Tensor:
+    return rows.new_empty(len(rows), weights.shape[-1])

@@ -1,0 +1,139 @@
+"""Running real code on the meta device, where tensors have sizes and no data, and counting live bytes."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftsmith.group import Group
+from draftsmith.models import attention, kernels, linear, losses, scoring
+from draftsmith.models.compiler import compiled
+
+META = torch.device("meta")
+_COMPILED = compiled(len).__code__  # every compiled region is a wrapper with this code
+_layouts: dict[tuple, tuple] = {}  # meta kernels are slow, and a trace repeats few of them many times
+
+
+class Ledger(TorchDispatchMode):
+    """The bytes of the tensors made under it that are still alive, and the most there have been."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._held: dict[int, weakref.ref] = {}
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return True  # transformers asks whether its masks are all ones
+        if operation.is_view:
+            return operation(*args, **kwargs or {})
+        is_in_place = operation._schema.name.endswith("_") and torch.Tag.inplace_view not in operation.tags
+        if is_in_place and getattr(args[0], "is_meta", True):  # the optimiser passes lists
+            return args[0] if operation._schema.returns else None
+        key = (operation, _layout(args), _layout(list((kwargs or {}).items())))
+        if key in _layouts:
+            shape, strides, dtype, _ = _layouts[key]
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=META)
+        else:
+            result = operation(*args, **kwargs or {})
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                is_new = self._hold(tensor.untyped_storage())
+                if is_new and tensor is result:
+                    _layouts[key] = _layout(tensor)
+        return result
+
+    def _hold(self, storage: torch.UntypedStorage) -> bool:
+        key, size = id(storage), storage.nbytes()
+        if key in self._held:
+            return False
+        self._held[key] = weakref.ref(storage, partial(self._release, key, size))
+        self.live += size
+        self.peak = max(self.peak, self.live)
+        return True
+
+    def _release(self, key: int, size: int, _: weakref.ref) -> None:
+        del self._held[key]
+        self.live -= size
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+class SilentGroup(Group):
+    """Allocates what arrives from other ranks, and sends nothing."""
+
+    def _skip(self, *args: Any, **kwargs: Any) -> Any:
+        return []
+
+    broadcast = start_adding_rows = share_rows = start_shift = _skip
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return rows[:1].expand(sum(received), *rows.shape[1:]).clone() if self.size > 1 else rows
+
+
+class _OnCpu(Tensor):
+    is_cpu = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: Tensor) -> Any:
+        ctx.save_for_backward(*inputs)
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(torch.empty_like(each) if each.requires_grad else None for each in ctx.saved_tensors)
+
+
+def _fused(ledger: Ledger, function: Callable[..., Any], *args: Any) -> Any:
+    """A compiled region is taken to keep its inputs for the backward pass, and to need no temporaries."""
+    peak, tensors = ledger.peak, [each for each in args if isinstance(each, Tensor)]
+    has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    result = _Fused.apply(lambda: function(*args), *tensors) if has_backward else function(*args)
+    ledger.peak = max(peak, ledger.live)
+    return result
+
+
+def _flex(inputs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor]:
+    queries = inputs[0]
+    output, lse = torch.empty_like(queries), queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    return _Fused.apply(lambda: (output.detach(), lse.detach()), *inputs, output, lse)
+
+
+@contextmanager
+def as_on_device(is_gpu: bool, ledger: Ledger) -> Iterator[None]:
+    """Sends a draft's meta tensors down the paths that they would take on a GPU, or on a processor."""
+    changes: list[tuple[Any, str, Any]] = []
+    if is_gpu:
+        for module in [each for name, each in sys.modules.items() if name.startswith("draftsmith.models.")]:
+            for name, value in vars(module).items():
+                if getattr(value, "__code__", None) is _COMPILED:
+                    changes.append((module, name, partial(_fused, ledger, value.__wrapped__)))
+        changes += [(attention, "is_compilation_on", lambda: True), (kernels, "_flex", _flex)]
+        changes.append((linear, "_add_product", lambda *_: None))  # it is made in place
+    else:
+        changes += [
+            (kernels, "Dense", lambda starts, stops, *_: kernels.Blockwise(starts, stops)),
+            (linear, "_add_product", lambda _, left, right: left[: linear.CPU_ROWS] @ right),
+            (scoring, "score_logits", lambda x, *rest: losses.score_logits(x.as_subclass(_OnCpu), *rest)),
+        ]
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(patch.object(*change))
+        yield

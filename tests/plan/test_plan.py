@@ -1,0 +1,224 @@
+"""`draftsmith plan`, for real targets' shapes on GPUs that are not here."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+from draftsmith.cli import main
+from draftsmith.data.corpus import prepare
+from draftsmith.models.algorithms import build_empty
+from draftsmith.plan.machine import Machine
+from draftsmith.plan.memory import estimate_training_memory
+from draftsmith.plan.show import format_memory
+from draftsmith.plan.target import EmptyTarget
+from draftsmith.recipe import TargetSection
+from draftsmith.spec import read_target
+from draftsmith.train.describe import describe
+from draftsmith.train.run import train
+from tests.families import FAMILIES, save_family
+from tests.test_configs import KEYS, TARGETS
+from tests.train.helpers import metrics_of, recipe_with
+
+GIB = 1 << 30
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+# Billions of parameters, to the digits of each model card. Qwen3.5's 35 include a vision tower.
+PUBLISHED = {"qwen3-8b": "8.2", "llama-3.1-8b": "8.03", "qwen3-30b-a3b": "30.5", "gpt-oss-20b": "20.9"}
+PUBLISHED |= {"deepseek-v3": "671", "qwen3.5-35b-a3b": "35"}
+
+
+@pytest.fixture(scope="module")
+def configs(tmp_path_factory):
+    """Folders that hold only a config.json. transformers' default DeepSeek-V3 is the published shape."""
+    folder = tmp_path_factory.mktemp("configs")
+    kind, shape, _ = TARGETS["Qwen/Qwen3-8B"]
+    AutoConfig.for_model(kind, **dict(zip(KEYS, shape, strict=True)), dtype="bfloat16").save_pretrained(
+        folder / "8b"
+    )
+    AutoConfig.for_model("deepseek_v3", quantization_config=FP8, dtype="bfloat16").save_pretrained(
+        folder / "671b"
+    )
+    return folder
+
+
+@pytest.fixture
+def run_plan(recipe_file, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main(["plan", str(recipe_file), *map(str, arguments)])
+        assert not end.value.code, end.value.code
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def plan(run_plan, recipe_file, configs):
+    recipe = {"target": {"model": str(configs / "8b")}, "data": {"train": "none.jsonl", "max_rows": 5000}}
+    recipe_file.write_text(json.dumps(recipe | {"output_dir": str(recipe_file.parent / "run")}))
+    return lambda *arguments: json.loads(run_plan(*arguments, "--json"))
+
+
+def followed(remedy):
+    return re.findall(r"\S+=\w+", remedy) + [
+        f"--gpus={count}" for count in re.findall(r"Use (\d+) GPUs", remedy)
+    ]
+
+
+def test_the_plan_is_that_of_the_run(run_plan, recipe_file):
+    overrides = ["train.max_steps=null", "train.epochs=2"]
+    plan, recipe = json.loads(run_plan(*overrides, "--json")), recipe_with(recipe_file, *overrides)
+    corpus, draft = prepare(recipe), build_empty(describe(recipe).config)
+    assert plan["steps"] == metrics_of(train(recipe).parent)[-1]["step"]
+    assert plan["tokens"] == 2 * corpus.lengths[corpus.train].sum()
+    assert plan["draft_parameters"] == sum(weight.numel() for weight in draft.parameters())
+    assert plan["feature_bytes_per_token"] == 4 * 32 * 4
+    assert plan["fits"] and not plan["assumptions"]
+    checkpoint = sum(path.stat().st_size for path in recipe.output_dir.glob("checkpoints/*/*"))
+    assert plan["disk_bytes"]["checkpoints"] == pytest.approx(3 * checkpoint, rel=0.05)
+
+
+def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):
+    text = run_plan(
+        "data.regenerate=true", "engine.backend=vllm", "engine.python=/no/such/python", "--gpus=2"
+    )
+    parts = [
+        "Master weights",
+        "Prefetched features",
+        "Mooncake segments",
+        "engine's fullest GPU",
+        "Checkpoints",
+    ]
+    parts += [
+        "TFLOP/s",
+        "balanced split",
+        "RDMA",
+        "Cannot run /no/such/python",
+        "24 samples",
+        "does not exist yet",
+    ]
+    assert [part for part in parts if part not in text] == []
+
+
+def test_a_config_alone_is_enough_for_every_algorithm(plan):
+    for algorithm, slots in {"eagle3": 4, "dflash": 6, "dflash2": 6, "dspark": 6}.items():
+        result = plan(f"draft.algorithm={algorithm}", "--gpus=8")
+        assert result["fits"] and result["feature_bytes_per_token"] == slots * 4096 * 2
+        assert result["memory"]["weights"] == 2 * result["draft_parameters"]
+        assert result["memory"]["masters"] == pytest.approx(4 * result["draft_parameters"] / 8, rel=1e-3)
+        assert result["target_parameters"] == 8_190_735_360 and "5,000 samples" in result["assumptions"][0]
+
+
+def test_scaled_rope_is_worked_out_for_real_during_a_trace(plan, tmp_path):
+    kind, shape, more = TARGETS["meta-llama/Llama-3.1-8B-Instruct"]
+    AutoConfig.for_model(kind, **dict(zip(KEYS, shape, strict=True)), **more).save_pretrained(tmp_path)
+    assert plan(f"target.model={tmp_path}", "--gpus=1")["target_parameters"] == 8_030_261_248
+
+
+def test_time_follows_the_stated_rate_and_the_split_is_the_fastest(plan):
+    result = plan("draft.algorithm=dflash", "--gpus=8", "--tflops=400")
+    assert result["seconds"] == pytest.approx(
+        2 * plan("draft.algorithm=dflash", "--gpus=8", "--tflops=800")["seconds"]
+    )
+    best, streamed = (
+        result["split"]["engine"]["replicas"],
+        ["draft.algorithm=dflash", "engine.backend=transformers"],
+    )
+    fewer, same, more = (
+        plan(*streamed, f"engine.replicas={best + step}", "--gpus=8", "--tflops=400") for step in (-1, 0, 1)
+    )
+    assert fewer["tokens_per_s"] < same["tokens_per_s"] == pytest.approx(result["split"]["tokens_per_s"])
+    assert more["tokens_per_s"] < same["tokens_per_s"] and same["memory"]["target_dense"] == 0
+
+
+def test_a_cache_is_announced_and_checked_against_the_disk(plan):
+    result = plan("engine.backend=cache", "data.max_rows=1000000")
+    assert result["disk_bytes"]["feature_cache"] == pytest.approx(
+        1e6 * 1024 * result["feature_bytes_per_token"], rel=1e-4
+    )
+    assert any("The disk of" in warning for warning in result["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--gpu-memory=32", "train.tile_rows=500000", "train.chunk_rows=500000"], "chunk_rows"),
+        (
+            ["--gpus=8", "--gpu-memory=32", "draft.algorithm=dflash", "parallel.shards=1"],
+            "parallel.shards=null",
+        ),
+        (["--gpus=4", "--gpu-memory=20"], "engine.backend=transformers"),
+        (["--gpu-memory=36", "data.max_length=100000"], "data.max_length"),
+        (["--gpus=8", "--gpu-memory=16", "engine.backend=transformers"], "engine.tensor_parallel=2"),
+    ],
+)
+def test_the_named_change_makes_it_fit(plan, arguments, named):
+    result = plan(*arguments)
+    assert not result["fits"] and named in result["remedy"]
+    assert plan(*arguments, *followed(result["remedy"]))["fits"]
+
+
+def test_deepseek_v3_on_64_gpus(plan, configs):
+    arguments = [f"target.model={configs / '671b'}", "--gpus=64"]
+    local = plan(*arguments)
+    assert not local["fits"] and round(local["target_parameters"] / 1e9) == 671
+    served = plan(*arguments, *followed(local["remedy"]))
+    assert served["fits"] and served["engine_gpus"] == 16
+    assert served["engine_memory"]["experts"] == pytest.approx(
+        local["memory"]["target_experts"] / 16, rel=0.1
+    )
+
+
+def test_open_sizes_shrink_to_fit_and_given_ones_stay(plan, recipe_file):
+    def estimate(gib, *overrides):
+        return estimate_training_memory(recipe_with(recipe_file, *overrides), Machine(1, gib * GIB))
+
+    roomy, tight, given = estimate(79), estimate(29), estimate(29, "train.tile_rows=4000")
+    assert tight.peak <= 0.9 * 29 * GIB < roomy.peak and tight.resident == roomy.resident
+    assert tight.sizes["tile_rows"] < roomy.sizes["tile_rows"] and given.sizes["tile_rows"] == 4000
+    assert f"train.tile_rows={tight.sizes['tile_rows']}" in format_memory(tight)
+
+
+def test_impossible_layouts_are_refused(recipe_file):
+    for arguments, message in [
+        (["--gpus=2", "engine.backend=vllm", "engine.replicas=2"], "2 GPUs for engines and 1 for training"),
+        (["--gpus=3", "parallel.ulysses=3"], "does not divide the draft's 4 heads"),
+        (["--gpus=9", "engine.backend=transformers", "engine.pipeline_parallel=8"], "8 stages"),
+        (["--gpu-memory=nan"], "--gpu-memory"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(["plan", str(recipe_file), *arguments])
+
+
+def empty_target(folder):
+    section = TargetSection(model=str(folder), dtype="bfloat16")
+    return EmptyTarget(section, read_target(section), is_gpu=True)
+
+
+def test_fp8_bytes_are_those_of_transformers_own_modules(configs):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v3"), dtype=torch.bfloat16)
+    replace_with_fp8_linear(model, ["lm_head"], FineGrainedFP8Config(), pre_quantized=True)
+    expected = sum(weight.nbytes for weight in model.parameters())
+    assert empty_target(configs / "671b").whole.total == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_counted_and_traced(family, tmp_path):
+    target = empty_target(save_family(family, tmp_path))
+    loaded = target.loader.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert target.whole.total == sum(weight.nbytes for weight in loaded.parameters())
+    assert 0 < target.prefill([64, 64]) < target.prefill([64] * 4)
+
+
+@pytest.mark.skipif("DRAFTSMITH_TEST_DATA" not in os.environ, reason="DRAFTSMITH_TEST_DATA is not set")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_targets(plan, name):
+    path = Path(os.environ["DRAFTSMITH_TEST_DATA"]) / f"model-configs/targets/{name}.json"
+    billions = plan(f"target.model={path}", "--gpus=64")["target_parameters"] / 1e9
+    assert f"{billions:.{len(PUBLISHED[name].partition('.')[2])}f}" == PUBLISHED[name]
