@@ -101,7 +101,7 @@ class EmptyTarget:
                     model = model.maybe_distribute_model(model, split, mesh)
                 model.tie_weights(recompute_mapping=False)
                 self._ranks[key] = self._count(model)
-            except ValueError as error:
+            except (ValueError, RuntimeError) as error:
                 raise UserError(f"transformers cannot split '{self.info.name}' like that: {error}") from None
             finally:
                 dist.destroy_process_group()
