@@ -1,7 +1,11 @@
 """From records to the rows that a trainer asked for, on its device, ahead of need."""
 
+import math
+import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +15,8 @@ from torch import Tensor
 from draftsmith.data.pack import Features, Pack
 from draftsmith.engines.record import Layout
 from draftsmith.engines.source import Request
+
+_spare_memory: dict[int, SimpleQueue[mmap.mmap]] = {}  # by the power of two of its size
 
 
 class Run(NamedTuple):
@@ -29,10 +35,25 @@ def find_runs(pack: Pack, rows: np.ndarray) -> list[Run]:
     return [Run(*run) for run in np.stack([documents[places], firsts, sizes, places], 1).tolist()]
 
 
+def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that is used again once its tensor has gone. New pages cost far more than the copy into them."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type == "cuda" or not size:  # torch does the same for pinned memory
+        return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+    spare = _spare_memory.setdefault(size.bit_length(), SimpleQueue())
+    try:
+        memory = spare.get_nowait()
+    except Empty:
+        memory = mmap.mmap(-1, 1 << size.bit_length(), mmap.MAP_PRIVATE)
+    array = np.frombuffer(memory, np.uint8, size)
+    weakref.finalize(array, spare.put, memory)
+    return torch.from_numpy(array).view(dtype).view(shape)
+
+
 def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
     """From each document's states in host memory or a mapped file, rows first. No other row is touched."""
     shape = (len(rows), *documents[0].shape[1:])
-    gathered = torch.empty(shape, dtype=documents[0].dtype, pin_memory=device.type == "cuda")
+    gathered = _host_tensor(shape, documents[0].dtype, device)
     for run in find_runs(pack, rows):
         gathered[run.place : run.place + run.size] = documents[run.document][run.row : run.row + run.size]
     return gathered.to(device, non_blocking=True)
@@ -58,7 +79,11 @@ def read_ranges(
 
     def read(rows: np.ndarray, slots: range) -> Tensor:
         runs = find_runs(request.pack, rows)
-        states = torch.empty(len(rows), len(slots), layout.width, dtype=layout.dtype, device=device)
+        shape = (len(rows), len(slots), layout.width)
+        if device.type == "cuda":
+            states = torch.empty(shape, dtype=layout.dtype, device=device)
+        else:
+            states = _host_tensor(shape, layout.dtype, device)
         for index, slot in enumerate(slots if runs else ()):
             fill(slot, runs)
             states[:, index] = layout.decode(buffer[: len(rows) * layout.row_bytes].view(len(rows), -1))

@@ -32,7 +32,9 @@ from tests.train.helpers import metrics_of, recipe_with
 
 CPU = torch.device("cpu")
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+FORKS.set_forkserver_preload(
+    [__name__, "transformers.models.llama.modeling_llama", "torch._dynamo", "tests.families"]
+)
 
 
 def require_mooncake():
@@ -141,6 +143,7 @@ def spec_of(recipe):
 
 
 def _serve(recipe, master, port):
+    recipe.engine.backend = "transformers"
     spec, link = spec_of(recipe), link_to(master, recipe.engine)
     fingerprint = load_ends(recipe.target, "cpu").fingerprint
     settings = engine_settings(recipe, spec, link, fingerprint, recipe.data.max_length)
@@ -193,11 +196,11 @@ def reference_states(recipe, pack, aux_layers):
     return torch.cat([torch.stack([o.hidden_states[b][0] for b in (*aux_layers, -1)], 1) for o in outputs])
 
 
-def scattered(pack, seed=0):
+def scattered(pack, readers=1):
     """Runs of rows that start and end anywhere, as a rank of a sequence group asks for them."""
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     aux, final = (np.flatnonzero(np.cumsum(generator.random(len(pack.tokens)) < 0.2) % 2) for _ in range(2))
-    return Request(pack, aux, final, "scattered")
+    return Request(pack, aux, final, "scattered", readers=readers)
 
 
 def assert_features(features, request, states, **tolerance):

@@ -124,6 +124,21 @@ def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(
             assert own_master.metric("master_key_count") == 0
 
 
+def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recipe_file, master, monkeypatch):
+    with Engine(recipe_with(recipe_file), master) as frozen:
+        opening, corpus = opened(recipe_with(recipe_file, *using(master, frozen)))
+        request, process = scattered(corpus.pack([0, 1])), psutil.Process(frozen.process.pid)
+        with opening as stream:
+            process.suspend()
+            with monkeypatch.context() as patch, pytest.raises(UserError, match="frozen"):
+                patch.setattr(source, "QUIET_SECONDS", 0.1)
+                stream.request(request)()
+            process.resume()
+            wait_for(lambda: stream.replicas.all[0].requests == 0)
+            stream.request(request)()  # sent after the three that nobody waits for
+            assert master.metric("master_key_count") == 0
+
+
 def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, master, tmp_path):
     python = tmp_path / "python"
     python.write_text('#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: no such kernel" >&2; exit 3; }\n')

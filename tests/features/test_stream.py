@@ -162,9 +162,9 @@ def test_an_engine_that_is_not_this_runs_is_refused(recipe_file, master, engine,
     other = tiny.save_target(tmp_path / "other", seed=1)
     for override, message in [
         ("draft.aux_layers=[1,2,4]", r"aux layers \[1, 3, 5\], and this run needs \[1, 2, 4\]"),
-        ("draft.aux_layers=[1,2,3,4]", "aux layers"),
         (f"target.model={other}", "weights"),
         ("target.dtype=bfloat16", "dtype torch.float32"),
+        ("engine.backend=vllm", "backend transformers"),
         ("engine.backend=sglang", "status 400"),
     ]:
         with pytest.raises(UserError, match=message):

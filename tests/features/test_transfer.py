@@ -94,7 +94,7 @@ class Stores:
         sizes, replicas = stream_sizes(self.spec, self.recipe), Replicas("transformers", [], 1)
         stream = StreamSource(store, replicas, self.layout, sizes, self.ends, Board(), True)
         readers = {name: functools.partial(tiers.read, device=CPU) for name, tiers in self.tiers.items()}
-        readers |= {"mooncake": functools.partial(stream._read, self.way), "files": self.cache.read}
+        readers |= {"mooncake": functools.partial(stream.read, self.way), "files": self.cache.read}
         if torch.cuda.is_available():
             ends = load_ends(self.recipe.target, "cuda")
             try:
@@ -166,7 +166,7 @@ def run_layout(name, is_spread, folder):
             for kind, read in stores[way].readers(store).items():
                 found[kind, way] = [
                     (request, read(request).aux.cpu().numpy(), read(request).final.cpu().numpy())
-                    for request in (Request.whole(pack), scattered(pack))
+                    for request in (Request.whole(pack), scattered(pack), scattered(pack, readers=2))
                 ]
     return produced, reference_states(recipe, pack, AUX_LAYERS).numpy(), found
 

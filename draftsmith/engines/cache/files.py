@@ -9,7 +9,9 @@ import json
 import mmap
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from torch import Tensor
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.pack import Features, Pack
+from draftsmith.engines.reading import Run
 from draftsmith.engines.record import Layout, prefix_names, record_name
 from draftsmith.errors import UserError
 
@@ -29,6 +32,7 @@ VERSION = 1
 HEADER = "cache.json"
 PAGE = 4096
 OPEN_SHARDS = 256  # a large cache has more shards than a process may have open
+ADVICE_BYTES = 1 << 20  # the kernel ignores what one call asks for beyond a drive's largest request
 PLACE = np.dtype([("shard", np.int64), ("offset", np.int64), ("rows", np.int64)])  # no rows: not cached
 
 
@@ -146,19 +150,23 @@ class CacheFiles:
         documents = np.split(tokens, np.cumsum(lengths)[:-1])
         return np.concatenate([prefix_names(each) for each in documents]), records.repeat(lengths)
 
-    def _open_map(self, shard: int) -> tuple[mmap.mmap, Tensor]:
+    def _open_map(self, shard: int) -> Tensor:
         with self.shards[shard].open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        memory.madvise(mmap.MADV_RANDOM)  # or the kernel would read ahead into other ranks' rows
-        return memory, torch.frombuffer(memory, dtype=torch.uint8)
+        with suppress(OSError):  # a fault then reads megabytes at once, where the kernel has huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
     def record(self, place: np.void) -> Tensor:
         shard, offset, rows = place.item()
-        return self.layout.view(self._map(shard)[1][offset:], rows)
+        return self.layout.view(self._map(shard)[offset:], rows)
 
-    def announce(self, place: np.void, slot: int, row: int, rows: int) -> None:
-        """Have the kernel start to read these rows."""
-        shard, offset, length = place.item()
-        start = offset + self.layout.offset(length, slot, row)
-        spare = start % mmap.PAGESIZE
-        self._map(shard)[0].madvise(mmap.MADV_WILLNEED, start - spare, spare + rows * self.layout.row_bytes)
+    def announce(self, place: np.void, slots: Iterable[int], runs: list[Run]) -> None:
+        """Have the kernel start on just these rows. Left to page faults, it would read their neighbours."""
+        shard, offset, rows = place.item()
+        with self.shards[shard].open("rb", buffering=0) as file:
+            for slot, run in product(slots, runs):
+                start = offset + self.layout.offset(rows, slot, run.row)
+                stop = start + run.size * self.layout.row_bytes
+                for at in range(start, stop, ADVICE_BYTES):
+                    os.posix_fadvise(file.fileno(), at, min(ADVICE_BYTES, stop - at), os.POSIX_FADV_WILLNEED)

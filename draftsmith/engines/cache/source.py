@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import groupby
 
 import torch
 
@@ -18,6 +19,8 @@ from draftsmith.engines.source import PACKS_AHEAD, Request
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from draftsmith.spec import CaptureSpec
+
+LARGE_RECORD = 4 << 20  # bytes; read whole, it comes fastest by page faults, and little else comes with it
 
 
 class _Prefetching:
@@ -50,9 +53,10 @@ class CacheSource(_Prefetching):
     def read(self, request: Request) -> Features:
         places, final_slot = self.places[request.pack.samples], self.layout.final_slot
         for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
-            for run in find_runs(request.pack, rows):
-                for slot in slots:
-                    self.files.announce(places[run.document], slot, run.row, run.size)
+            for document, runs in groupby(find_runs(request.pack, rows), lambda run: run.document):
+                is_large = request.pack.lengths[document] * self.layout.token_bytes >= LARGE_RECORD
+                if request.readers > 1 or not is_large:
+                    self.files.announce(places[document], slots, list(runs))
         return read_mapped(self.layout, request, [self.files.record(place) for place in places], self.device)
 
 

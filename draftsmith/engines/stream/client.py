@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import httpx
@@ -15,11 +16,15 @@ READY_PATH = "/v1/models"
 SHUNNED_SECONDS = 30  # after a failure, while other replicas work
 
 
-def is_ready(url: str) -> bool:
+@cache
+def _http() -> httpx.Client:
+    """Through no proxy. No connection is kept: a server may close an idle one just as it is used."""
+    return httpx.Client(limits=httpx.Limits(max_keepalive_connections=0), trust_env=False)
+
+
+def is_ready(url: str, seconds: float = 10) -> bool:
     try:
-        return httpx.get(
-            url + READY_PATH, timeout=10, trust_env=False, verify=url.startswith("https")
-        ).is_success
+        return _http().get(url + READY_PATH, timeout=seconds).is_success
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
 
@@ -37,9 +42,7 @@ class Replicas:
         """Ranks start at different replicas, by `first`."""
         self.backend = backend
         self.all = [Replica(urls[(first + index) % len(urls)]) for index in range(len(urls))]
-        # No connection is kept: a server may close an idle one just as it is used.
-        limits, timeouts = httpx.Limits(max_keepalive_connections=0), httpx.Timeout(timeout, connect=10)
-        self._http = httpx.Client(timeout=timeouts, limits=limits, trust_env=False)
+        self._timeout = httpx.Timeout(timeout, connect=10)
         self._lock = threading.Lock()
 
     def choose(self) -> Replica:
@@ -83,7 +86,7 @@ class Replicas:
         return [choice["token_ids"][0] for choice in reply["choices"]]
 
     def _post(self, url: str, body: dict) -> Any:
-        response = self._http.post(url, json=body)
+        response = _http().post(url, json=body, timeout=self._timeout)
         if not response.is_success:
             raise ValueError(f"status {response.status_code}, {response.text[:500]}")
         return response.json()

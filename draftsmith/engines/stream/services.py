@@ -153,9 +153,8 @@ class Services:
 def engine_settings(
     recipe: Recipe, spec: CaptureSpec, link: Link, fingerprint: str, longest: int
 ) -> Settings:
-    return Settings(
-        link, recipe.target.model, fingerprint, longest, stream_sizes(spec, recipe, longest).staging
-    )
+    staging = stream_sizes(spec, recipe, longest).staging
+    return Settings(link, recipe.engine.backend, recipe.target.model, fingerprint, longest, staging)
 
 
 def _deal_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -17,25 +18,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.data.pack import Features, Pack
+from draftsmith.data.pack import Features, Pack, to_device
 from draftsmith.ends import Ends
 from draftsmith.engines.board import Board
 from draftsmith.engines.reading import Prefetcher, Run, read_ranges
 from draftsmith.engines.record import Layout, record_name
 from draftsmith.engines.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.engines.source import Request
-from draftsmith.engines.stream.client import Replica, Replicas
+from draftsmith.engines.stream.client import Replica, Replicas, is_ready
 from draftsmith.engines.stream.store import Lost, Store, object_key
-from draftsmith.engines.stream.writer import describe
 from draftsmith.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 RETRIES = 2  # beyond one try of each replica
+QUIET_SECONDS = 5.0  # without an answer, before we look whether the engine is still there
 ARRIVAL_SECONDS = 8.0  # an engine answers first, and sends afterwards
 SLOWEST_BYTES_PER_SECOND = 100e6
-PROBES, PROBE_ROWS = 8, 64
-PROBE_TOLERANCE = 0.05  # of the way from the best logit down to the mean: rounding may break a near tie
 
 
 class StreamSource:
@@ -53,7 +52,7 @@ class StreamSource:
         """`explain` gives what is known of a failure from the logs of the processes that we started."""
         self.store, self.replicas, self.layout, self.board = store, replicas, layout, board
         self.ends, self.teacher, self.device = ends, ends.teacher, ends.teacher.head.device
-        self._explain = explain
+        self.explain = explain
         self._patience = ARRIVAL_SECONDS + sizes.staging / SLOWEST_BYTES_PER_SECOND
         self._note = store.new_buffer(4096, torch.device("cpu"))
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
@@ -74,7 +73,7 @@ class StreamSource:
         try:
             return self._retry(request)
         except UserError as error:
-            failure = UserError(f"{error}{self._explain()}")
+            failure = UserError(f"{error}{self.explain()}")
             self.board.post_failure(request.name, failure)
             raise failure from None
 
@@ -83,8 +82,8 @@ class StreamSource:
         for _ in range(len(self.replicas.all) + RETRIES):
             replica = self.replicas.choose()
             try:
-                with self._capture(replica, request.pack, with_final) as (key, _):
-                    features = self._read(key, request)
+                with self.capture(replica, request.pack, with_final) as (key, _):
+                    features = self.read(key, request)
                     self._wait_for_readers(key, request)
                     return features
             except Lost as error:
@@ -104,18 +103,21 @@ class StreamSource:
     def _follow(self, request: Request) -> Features:
         key = self.board.read(request.name)
         try:
-            return self._read(key, request)
+            return self.read(key, request)
         except Lost as error:
             raise UserError(f"Cannot read hidden states from another rank: {error}.") from None
         finally:
             self.board.post(f"{request.name}/{request.reader}", "read")
 
     @contextmanager
-    def _capture(
-        self, replica: Replica, pack: Pack, with_final: bool, is_probe: bool = False
+    def capture(
+        self, replica: Replica, pack: Pack, with_final: bool, check: Callable[[dict], None] | None = None
     ) -> Iterator[tuple[str, dict[int, int]]]:
-        """While the pack's records are in the store: their key, and each record's next token."""
-        key = f"draftsmith/{uuid.uuid4().hex}"
+        """While the pack's records are in the store: their key, and each record's next token.
+
+        `check`, if given, is called with the engine's description of itself.
+        """
+        key, is_probe = f"draftsmith/{uuid.uuid4().hex}", check is not None
         documents = {record_name(tokens): tokens.tolist() for tokens in pack.split()}
         slots = range(self.layout.final_slot + with_final)
         objects = [object_key(key, name, slot) for name in documents for slot in slots]
@@ -124,11 +126,15 @@ class StreamSource:
         try:
             self.store.put({key: self._note[:1]}, self.store.segment)  # tells engines that we still wait
             answer = self.replicas.ask(replica, list(documents.values()), ticket)
-            self.board.poll(lambda: wait([answer], 0.1).done)
+            while not self.board.poll(lambda: wait([answer], 0.1).done, QUIET_SECONDS):
+                if not is_ready(replica.url, 2 * QUIET_SECONDS):
+                    raise Lost("it is frozen, or cannot be reached")
             next_tokens = dict(zip(documents, answer.result(), strict=True))
-            if is_probe:  # first, since an engine with other layers would never send all that we expect
+            if check:  # first, since an engine with other layers would never send all that we expect
                 self._await(objects[-1:])
-                self._check_description(replica, objects[-1])
+                size = self.store.size(objects[-1])
+                self.store.read_whole(self._note, {objects[-1]: (0, size)})
+                check(json.loads(self._note[:size].numpy().tobytes()))
             self._await(objects)
             yield key, next_tokens
         finally:
@@ -147,7 +153,7 @@ class StreamSource:
                 "cannot reach this node or was not started by Draftsmith. Its log says which"
             )
 
-    def _read(self, key: str, request: Request) -> Features:
+    def read(self, key: str, request: Request) -> Features:
         names, row_bytes = [record_name(tokens) for tokens in request.pack.split()], self.layout.row_bytes
 
         def fill(slot: int, runs: list[Run]) -> None:
@@ -155,62 +161,26 @@ class StreamSource:
             for run in runs:
                 part = (run.place * row_bytes, run.row * row_bytes, run.size * row_bytes)
                 ranges.setdefault(object_key(key, names[run.document], slot), []).append(part)
-            self.store.read(buffer, ranges)
+            if len(ranges) == len(runs) and all(
+                run.size == request.pack.lengths[run.document] for run in runs
+            ):
+                self.store.read_whole(
+                    buffer, {name: (place, size) for name, [(place, _, size)] in ranges.items()}
+                )
+            else:
+                self.store.read(buffer, ranges)
 
+        # A lone reader takes whole objects, which is faster than the ranges that it needs of them.
+        wanted, rows = request.final_rows, np.arange(len(request.pack.tokens))
+        takes_more = request.readers == 1 and 0 < len(wanted) < len(rows)
         buffer = self._buffers.get()
         try:
-            features = read_ranges(self.layout, request, fill, buffer, self.device)
+            asked = replace(request, final_rows=rows) if takes_more else request
+            features = read_ranges(self.layout, asked, fill, buffer, self.device)
         finally:
             self._buffers.put(buffer)
-        if features.final is not None and self.replicas.backend == "vllm":  # it captures before the norm
-            return Features(features.aux, self.ends.norm(features.final))
-        return features
-
-    def verify(self, tokens: np.ndarray, rows: int) -> None:
-        """Try every replica on prefixes of the longest sample, which together have at most `rows` rows."""
-        self._longest = len(tokens)
-        most = max(1, min(len(tokens), PROBE_ROWS, rows // PROBES))
-        prefixes = [
-            tokens[:length] for length in np.unique(np.linspace(1, most, min(PROBES, rows)).astype(int))
-        ]
-        pack = Pack.of(range(len(prefixes)), prefixes, prefixes)
-        for replica in self.replicas.all:
-            try:
-                with self._capture(replica, pack, with_final=True, is_probe=True) as (key, next_tokens):
-                    for prefix in prefixes:
-                        size = self.store.size(object_key(key, record_name(prefix), 0))
-                        if size != len(prefix) * self.layout.row_bytes:
-                            raise Lost(
-                                f"it sent {size / self.layout.row_bytes:g} rows for {len(prefix)} tokens"
-                            )
-                    last_rows = pack.starts + pack.lengths - 1
-                    final = self._read(key, Request(pack, last_rows, last_rows)).final
-            except Lost as error:
-                raise UserError(
-                    f"The engine at {replica.url} cannot capture: {error}.{self._explain()}"
-                ) from None
-            assert final is not None
-            logits = self.teacher.logits(final).float().cpu()
-            best, chosen = logits.amax(1), logits[range(len(logits)), list(next_tokens.values())]
-            if not (best - chosen <= PROBE_TOLERANCE * (best - logits.mean(1))).all():
-                raise UserError(
-                    f"The engine at {replica.url} chooses other tokens than its own final states give, so a "
-                    "draft would learn from a wrong teacher. Check that engine.backend names this engine, or "
-                    "use another engine for this target."
-                )
-
-    def _check_description(self, replica: Replica, key: str) -> None:
-        size = self.store.size(key)
-        self.store.read(self._note, {key: [(0, 0, size)]})
-        theirs = json.loads(self._note[:size].numpy().tobytes())
-        for fact, ours in describe(self.layout, self.ends.fingerprint).items():
-            if theirs.get(fact) != ours:
-                raise UserError(
-                    f"The engine at {replica.url} runs '{theirs.get('model')}' with {fact} "
-                    f"{theirs.get(fact)}, and this run needs {ours}. Start it from the same recipe."
-                )
-        if theirs["longest"] < self._longest:
-            raise UserError(
-                f"The engine at {replica.url} takes {theirs['longest']:,} tokens, and the longest sample has "
-                f"{self._longest:,}. Start it with data.max_length={self._longest} or more."
-            )
+        if features.final is None:
+            return features
+        final = features.final[to_device(wanted, self.device)] if takes_more else features.final
+        is_before_norm = self.replicas.backend == "vllm"
+        return Features(features.aux, self.ends.norm(final) if is_before_norm else final)

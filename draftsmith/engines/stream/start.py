@@ -20,6 +20,7 @@ from draftsmith.engines.stream.commands import check_engine, free_port
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake
+from draftsmith.engines.stream.verify import verify
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from draftsmith.spec import CaptureSpec
@@ -64,11 +65,11 @@ def open_stream(
         source = StreamSource(store, replicas, layout, needed, ends, board, is_leader, services.explain)
         stack.callback(source.close)
 
-        def verify() -> str:
-            source.verify(longest, sizes.pack_rows(recipe, len(longest)))
+        def verify_once() -> str:
+            verify(source, longest, sizes.pack_rows(recipe, len(longest)))
             return "verified"
 
-        board.share(f"verified-{board.rank // readers}", board.rank - board.rank % readers, verify)
+        board.share(f"verified-{board.rank // readers}", board.rank - board.rank % readers, verify_once)
         logger.info(
             "Hidden states come from %s over %s, into a segment of %s.",
             *(", ".join(urls), link.protocol.upper(), sizes.describe_size(needed.segment)),

@@ -146,6 +146,14 @@ class Store:
             self._check([count for each in counts for count in each])
             raise Lost("a read came back short")
 
+    def read_whole(self, buffer: Tensor, objects: dict[str, tuple[int, int]]) -> None:
+        """Each object's (place in the buffer, bytes). From our own segment this is a copy in memory,
+        whereas ranges go through the network stack even then."""
+        pointers = [buffer.data_ptr() + place for place, _ in objects.values()]
+        sizes = [size for _, size in objects.values()]
+        if self._check(self.client.batch_get_into(list(objects), pointers, sizes)) != sizes:
+            raise Lost("a read came back short")
+
     def remove(self, keys: list[str]) -> None:
         """At once, whatever their leases. Keys that are not there are no error."""
         if not self._has_lost_master:

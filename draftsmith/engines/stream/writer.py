@@ -24,7 +24,6 @@ from draftsmith.errors import UserError
 logger = logging.getLogger(__name__)
 
 VERSION = 1  # of tickets, keys and records
-SENDERS = 4
 Ticket = dict[str, Any]
 
 
@@ -33,6 +32,7 @@ class Settings:
     """What an engine is told when it starts."""
 
     link: Link
+    backend: str
     model: str
     fingerprint: str
     longest: int  # sample
@@ -47,10 +47,11 @@ class Settings:
         return cls(**values | {"link": Link(**values["link"])})
 
 
-def describe(layout: Layout, fingerprint: str) -> dict[str, Any]:
+def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
     """What the two ends must agree on."""
     return {
         "stream version": VERSION,
+        "backend": backend,  # which says whether the final state is yet to be normed
         "aux layers": list(layout.aux_layers),
         "width": layout.width,
         "dtype": str(layout.dtype),
@@ -64,7 +65,7 @@ class RecordWriter:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         """`layout` is what the engine really captures, as its own configuration has it."""
         self.layout, self.store = layout, Store(settings.link)
-        facts = describe(layout, settings.fingerprint) | {
+        facts = describe(settings.backend, layout, settings.fingerprint) | {
             "model": settings.model,
             "longest": settings.longest,
         }
@@ -73,7 +74,8 @@ class RecordWriter:
         self._description.copy_(torch.frombuffer(text, dtype=torch.uint8))
         self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
         self._sending: list[tuple[int, int, Future]] = []
-        self._senders = ThreadPoolExecutor(SENDERS, "send")
+        # One thread: a Mooncake call spins while it waits, so several at once only slow each other.
+        self._sender = ThreadPoolExecutor(1, "send")
 
     def write(
         self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
@@ -96,7 +98,7 @@ class RecordWriter:
             for local in range(count):
                 part = staged[layout.offset(rows, local, end - len(tokens)) : layout.offset(rows, local, end)]
                 objects[object_key(ticket["key"], name, first_slot + local)] = part
-        self._sending.append((start, stop, self._senders.submit(self._send, ticket, objects, copied)))
+        self._sending.append((start, stop, self._sender.submit(self._send, ticket, objects, copied)))
 
     def _reserve(self, size: int) -> tuple[int, int]:
         """Waits while that part of the ring is still being sent."""
@@ -123,5 +125,5 @@ class RecordWriter:
             logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
 
     def close(self) -> None:
-        self._senders.shutdown()
+        self._sender.shutdown()
         self.store.close()
