@@ -71,9 +71,10 @@ def compare(
             start = time.perf_counter()
             run()
             rates[side].append(size / (time.perf_counter() - start) / 1e9)
-    (bare, base), *others = ((side, statistics.median(each[1:])) for side, each in rates.items())
-    for side, rate in others:
-        print(f"{name}: {side} {rate:.2f} GB/s, {bare} {base:.2f} GB/s: {rate / base:.0%}", flush=True)
+    medians = {side: statistics.median(each[1:]) for side, each in rates.items()}
+    ours = medians.pop("ours")
+    for side, rate in medians.items():
+        print(f"{name}: ours {ours:.2f} GB/s, {side} {rate:.2f} GB/s: {ours / rate:.0%}", flush=True)
 
 
 def read_all(source, packs) -> None:
@@ -91,7 +92,8 @@ def replay(settings, layout, port: int) -> None:
     """An engine that takes no time: it sends the same states for any tokens, through our writer or bare."""
     writer, lock = RecordWriter(settings, layout), threading.Lock()
     states = torch.randn(layout.slots, DOCUMENTS * ROWS, layout.width).to(layout.dtype).transpose(0, 1)
-    planes = writer.store.new_buffer(states.nbytes, CPU).fill_(1).chunk(DOCUMENTS * layout.slots)
+    staged = writer.store.new_buffer(states.nbytes, CPU).fill_(1)
+    planes = staged.chunk(DOCUMENTS * layout.slots)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self, reply: object = None) -> None:
@@ -103,6 +105,8 @@ def replay(settings, layout, port: int) -> None:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             ticket = body["kv_transfer_params"]["draftsmith"]
             with lock:  # Mooncake is fastest with one transfer at a time
+                if ticket.get("copies"):
+                    staged.copy_(states.transpose(0, 1).flatten().view(torch.uint8))
                 if "bare" in ticket:
                     writer.store.put(dict(zip(ticket["bare"], planes, strict=True)), ticket["segment"])
                 else:
@@ -124,20 +128,27 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
             time.sleep(0.1)
         store, replicas = Store(link, sizes.segment), Replicas("transformers", [url], 60)
         source = StreamSource(store, replicas, layout, sizes, load_ends(recipe.target, CPU), Board(), True)
-        planes = store.new_buffer(pack_bytes, CPU).chunk(DOCUMENTS * layout.slots)
+        received = store.new_buffer(pack_bytes, CPU)
+        planes, kept = received.chunk(DOCUMENTS * layout.slots), torch.zeros_like(received)
 
-        def bare(_: object) -> None:
+        def bare(copies: bool) -> None:
+            """With `copies`, states also go into the registered buffer, and out of the other one."""
             keys = [uuid.uuid4().hex for _ in planes]
-            replicas.ask(replicas.all[0], [], {"bare": keys, "segment": store.segment}).result()
+            replicas.ask(
+                replicas.all[0], [], {"bare": keys, "copies": copies, "segment": store.segment}
+            ).result()
             lengths = [plane.nbytes for plane in planes]
             assert (
                 store.client.batch_get_into(keys, [plane.data_ptr() for plane in planes], lengths) == lengths
             )
             store.client.batch_remove(keys, True)
+            if copies:
+                kept.copy_(received)
 
         with ThreadPoolExecutor(WINDOW) as pool, closing(store), closing(source):
             sides = {
-                "bare Mooncake": lambda: list(pool.map(bare, packs)),
+                "bare Mooncake": lambda: list(pool.map(bare, [False] * PACKS)),
+                "bare with two plain copies": lambda: list(pool.map(bare, [True] * PACKS)),
                 "ours": lambda: read_all(source, packs),
             }
             compare(f"Engine to trainer over {link.protocol}", PACKS * pack_bytes, sides)

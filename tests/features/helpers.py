@@ -1,6 +1,5 @@
 """Real masters and engines for tests. Python processes are forked from one that has done the imports."""
 
-import multiprocessing
 import os
 import signal
 import time
@@ -28,13 +27,10 @@ from draftsmith.errors import UserError
 from draftsmith.spec import CaptureSpec
 from draftsmith.train.describe import describe
 from draftsmith.train.run import train
+from tests.parallel.launch import FORKS
 from tests.train.helpers import metrics_of, recipe_with
 
 CPU = torch.device("cpu")
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [__name__, "transformers.models.llama.modeling_llama", "torch._dynamo", "tests.families"]
-)
 
 
 def require_mooncake():

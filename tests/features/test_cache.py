@@ -19,7 +19,6 @@ from draftsmith.train.capture import capture
 from draftsmith.train.run import train
 from tests import tiny
 from tests.features.helpers import (
-    FORKS,
     Child,
     assert_features,
     losses_of,
@@ -29,6 +28,7 @@ from tests.features.helpers import (
     spec_of,
     using,
 )
+from tests.parallel.launch import FORKS
 from tests.train.helpers import recipe_with, write_chats
 
 

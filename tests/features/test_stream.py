@@ -16,6 +16,7 @@ from draftsmith.engines.stream import start, store
 from draftsmith.engines.stream.client import Replicas
 from draftsmith.engines.stream.commands import free_port
 from draftsmith.errors import UserError
+from draftsmith.train.capture import serve
 from draftsmith.train.run import train
 from tests import tiny
 from tests.features.helpers import (
@@ -196,10 +197,17 @@ def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp
         ([f"engine.urls=http://{closed}"], "needs engine.master"),
         ([f"engine.urls=http://{closed}", f"engine.master={closed}"], "No Mooncake master answers"),
         ([f"engine.urls=http://{closed}", f"engine.master={master.address}"], "No engine answers"),
+        (["engine.args=--x"], "is for vLLM and SGLang"),
         (["train.pack_tokens=100000000000"], "needs .* of host memory"),
     ]:
         with pytest.raises(UserError, match=message):
             train(recipe_with(recipe_file, "engine.backend=transformers", *overrides))
+
+
+def test_serving_on_a_busy_port_is_refused(recipe_file, master):
+    port = master.address.partition(":")[2]
+    with pytest.raises(UserError, match=f"Cannot listen at {master.address}"):
+        serve(recipe_with(recipe_file, "engine.backend=transformers", f"engine.port={port}"))
 
 
 def test_the_engine_refuses_a_bad_request_and_goes_on(engine):

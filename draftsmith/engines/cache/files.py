@@ -72,7 +72,7 @@ def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[P
             for document in states.split(pack.lengths.tolist()):
                 record = torch.zeros(padded(len(document) * layout.token_bytes), dtype=torch.uint8)
                 layout.write(record, 0, document)
-                file.write(record.numpy())
+                file.write(record.numpy().data)
             documents += pack.split()
         file.flush()
         os.fsync(file.fileno())

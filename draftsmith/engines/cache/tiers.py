@@ -37,7 +37,10 @@ class Tiers:
     def __init__(self, recipe: Recipe, layout: Layout, corpus: Corpus, board: Board) -> None:
         self.layout, self.lengths, self._descriptors = layout, corpus.lengths, list[int]()
         self.tier, self.offsets = np.full(len(self.lengths), NOT_KEPT), np.zeros_like(self.lengths)
-        waiting, sizes = np.concatenate([corpus.validation, corpus.train]), []  # validation is reused most
+        waiting, sizes = (
+            np.concatenate([corpus.validation, corpus.train]),
+            list[int](),
+        )  # validation is used most
         for tier, gib in ((MEMORY, recipe.cache.memory_gib), (DISK, recipe.cache.disk_gib)):
             edges = np.cumsum([0, *self.lengths[waiting] * layout.token_bytes])
             count = int(np.searchsorted(edges, gib * GIB, side="right")) - 1

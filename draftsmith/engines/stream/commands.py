@@ -1,6 +1,7 @@
 """The command that starts each engine, and the master."""
 
 import json
+import random
 import shlex
 import socket
 import subprocess
@@ -13,6 +14,8 @@ from draftsmith.recipe import EngineSection, Recipe
 from draftsmith.spec import CaptureSpec
 
 SPARE_POSITIONS = 8  # engines keep some of their context for the answer
+# Above Mooncake's own, and below those that any connection could take while an engine is still starting.
+PORTS = range(20000, 32000)
 PLUGIN = "draftsmith.engines.plugins.vllm"
 ENVIRONMENT_CHECK = """
 import importlib.metadata, importlib.util, sys
@@ -24,13 +27,14 @@ if not importlib.util.find_spec(sys.argv[1]):
 
 
 def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    try:
-        with socket.create_server((host, port)) as server:
-            return server.getsockname()[1]
-    except OSError as error:
-        raise UserError(
-            f"Cannot listen at {host}:{port}: {error}. Change engine.host or engine.port."
-        ) from None
+    """That port if it is free, or with 0, any."""
+    for each in [port] if port else random.SystemRandom().sample(PORTS, 50):
+        try:
+            with socket.create_server((host, each)):
+                return each
+        except OSError as error:
+            problem = f"{host}:{each}: {error}"
+    raise UserError(f"Cannot listen at {problem}. Change engine.host or engine.port.")
 
 
 def master_command(host: str, port: int, metrics_port: int) -> list[str]:

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -118,9 +119,10 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(200, {"choices": [{"token_ids": [token]} for token in next_tokens]})
 
     def _reply(self, status: int, body: dict) -> None:
-        self.send_response_only(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        with suppress(ConnectionError):  # the trainer has gone
+            self.send_response_only(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
 
 
 def main(recipe_json: str, host: str, port: str) -> None:

@@ -6,6 +6,7 @@ grows with the trainers, what has arrived survives an engine, and a trainer that
 
 import json
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
@@ -54,6 +55,7 @@ class StreamSource:
         self.ends, self.teacher, self.device = ends, ends.teacher, ends.teacher.head.device
         self.explain = explain
         self._patience = ARRIVAL_SECONDS + sizes.staging / SLOWEST_BYTES_PER_SECOND
+        self._slowest = 0.0  # answer so far, in seconds
         self._note = store.new_buffer(4096, torch.device("cpu"))
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(READ_BUFFERS):
@@ -125,11 +127,14 @@ class StreamSource:
         ticket = {"key": key, "segment": self.store.segment, "with_final": with_final, "describe": is_probe}
         try:
             self.store.put({key: self._note[:1]}, self.store.segment)  # tells engines that we still wait
+            asked_at = time.monotonic()
             answer = self.replicas.ask(replica, list(documents.values()), ticket)
             while not self.board.poll(lambda: wait([answer], 0.1).done, QUIET_SECONDS):
                 if not is_ready(replica.url, 2 * QUIET_SECONDS):
                     raise Lost("it is frozen, or cannot be reached")
             next_tokens = dict(zip(documents, answer.result(), strict=True))
+            # vLLM sends after its next pass, which may take as long as any before.
+            self._slowest = max(self._slowest, time.monotonic() - asked_at)
             if check:  # first, since an engine with other layers would never send all that we expect
                 self._await(objects[-1:])
                 size = self.store.size(objects[-1])
@@ -147,7 +152,7 @@ class StreamSource:
             return not keys
 
         keys = list(keys)
-        if not self.board.poll(have_come, self._patience):
+        if not self.board.poll(have_come, self._patience + self._slowest):
             raise Lost(
                 "it answered, but its hidden states did not arrive. The store is full, or the engine "
                 "cannot reach this node or was not started by Draftsmith. Its log says which"

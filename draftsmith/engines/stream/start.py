@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -54,7 +55,7 @@ def open_stream(
             settings = engine_settings(recipe, spec, link_to(master, section), ends.fingerprint, len(longest))
             return json.dumps([master, services.start_engines(spec, settings, board.node_size)])
 
-        given = [section.master, [url.rstrip("/") for url in section.urls]]
+        given: Any = [section.master, [url.rstrip("/") for url in section.urls]]
         master, urls = given if section.urls else json.loads(board.share("addresses", 0, start))
         link = link_to(master, section)
         if silent := [url for url in urls if not is_ready(url)]:

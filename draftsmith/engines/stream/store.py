@@ -109,9 +109,9 @@ class Store:
 
     def new_buffer(self, size: int, device: torch.device) -> Tensor:
         """Registered for the client's life. On the GPU if RDMA can reach it, else in host memory."""
-        is_gpu = device.type == "cuda"
-        for place in [device, "cpu"] if is_gpu and self.link.protocol == "rdma" else ["cpu"]:
-            is_pinned = place == "cpu" and torch.cuda.is_available()
+        host = torch.device("cpu")
+        for place in [device, host] if device.type == "cuda" and self.link.protocol == "rdma" else [host]:
+            is_pinned = place == host and torch.cuda.is_available()
             with torch.inference_mode(False):
                 buffer = torch.empty(size, dtype=torch.uint8, device=place, pin_memory=is_pinned)
             if self.client.register_buffer(buffer.data_ptr(), size) == 0:

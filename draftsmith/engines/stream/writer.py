@@ -7,6 +7,7 @@ A trainer's request carries a ticket: `key` names the attempt, `segment` is the 
 import json
 import logging
 import os
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -74,6 +75,7 @@ class RecordWriter:
         self._description.copy_(torch.frombuffer(text, dtype=torch.uint8))
         self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
         self._sending: list[tuple[int, int, Future]] = []
+        self._failed: deque[str] = deque(maxlen=1024)
         # One thread: a Mooncake call spins while it waits, so several at once only slow each other.
         self._sender = ThreadPoolExecutor(1, "send")
 
@@ -114,6 +116,8 @@ class RecordWriter:
         """A failure must not end an engine that others use. The trainer will ask again."""
         if copied:
             copied.synchronize()
+        if ticket["key"] in self._failed:  # each try at a dead trainer would hold up the others
+            return
         try:
             try:
                 self.store.put(objects, ticket["segment"])
@@ -122,6 +126,7 @@ class RecordWriter:
                 if self.store.missing([ticket["key"]]):
                     self.store.remove(list(objects))
         except (Lost, UserError) as error:
+            self._failed.append(ticket["key"])
             logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
 
     def close(self) -> None:
