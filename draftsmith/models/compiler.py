@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MOST_VARIANTS = 128  # of one function: a variant per width, unroll step and grad mode
+
 _is_enabled = False
 
 
@@ -17,8 +19,6 @@ def set_compilation(enabled: bool) -> None:
     """Training on a GPU turns this on. Decoding and CPU runs are too short to repay it."""
     global _is_enabled
     _is_enabled = enabled
-    if enabled:
-        torch._dynamo.config.recompile_limit = 128  # a variant per width, unroll step and grad mode
 
 
 def is_compilation_on() -> bool:
@@ -39,7 +39,10 @@ def compiled(function: Function, *, rows_vary: bool = True) -> Function:
         for leaf in tree_leaves(args) if rows_vary else ():
             if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.dim():
                 torch._dynamo.maybe_mark_dynamic(leaf, 0)
-        return build()(*args)
+        # Set on each call, since the setting is per thread and a GPU's backward passes have their own.
+        torch._dynamo.config.recompile_limit = MOST_VARIANTS
+        # Dynamo refuses a bf16 weight that has a float32 gradient. Only small ones come here.
+        return build()(*(arg.clone() if isinstance(arg, nn.Parameter) else arg for arg in args))
 
     return cast(Function, call)
 
