@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.engines.attention import MASKED
-from draftsmith.engines.cpu import tune_for_cpu
+from draftsmith.engines.cpu import keep_freed_memory, tune_for_cpu
 from draftsmith.engines.kv_cache import KVCache
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
@@ -30,6 +30,8 @@ class Target:
         self.model = model.eval().requires_grad_(False)
         self.decoder, self.layers = find_decoder(model, info)
         self.device: torch.device = model.get_input_embeddings().weight.device
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.max_positions = max_positions(info)
         arguments = inspect.signature(self.decoder.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "cache")
