@@ -100,7 +100,7 @@ class Flex:
     """FlexAttention, with a block mask worked out on the host. Both lengths are rounded up to a power
     of two so that few shapes compile; the added blocks are empty, and skipped."""
 
-    BLOCK, LEAST_LENGTHS = 128, (4096, 8192)
+    BLOCK, LEAST_LENGTHS, LEAST_HEAD_DIM = 128, (4096, 8192), 16
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
         sizes = zip((len(starts), keys), self.LEAST_LENGTHS, strict=True)
@@ -126,13 +126,15 @@ class Flex:
         )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        rows, span = self.lengths
+        (rows, span), head_dim = self.lengths, queries.shape[-1]
+        if spare := max(self.LEAST_HEAD_DIM - head_dim, 0):
+            queries = queries * (self.LEAST_HEAD_DIM / head_dim) ** 0.5  # it scales by the padded width
         padded = [
-            F.pad(tensor, (0, 0, 0, 0, 0, length - len(tensor)))
+            F.pad(tensor, (0, spare, 0, 0, 0, length - len(tensor)))
             for tensor, length in ((queries, rows), (keys, span), (values, span))
         ]
         output, lse = _flex(padded, self.mask)
-        return output[: len(queries)], lse[: len(queries)]
+        return output[: len(queries), :, :head_dim], lse[: len(queries)]
 
 
 def _flex_rows(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:

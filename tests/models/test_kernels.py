@@ -23,18 +23,21 @@ def random_ranges(queries, keys):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (21, 127), (400, 129)])
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 32), (21, 127, 8), (400, 129, 32)])
 @pytest.mark.parametrize(
     ("name", "device"), [("Blockwise", "cpu"), ("Flex", "cpu"), ("Dense", "cpu"), *ON_GPU]
 )
-def test_output_lse_and_their_gradients(name, device, queries, keys, monkeypatch):
+def test_output_lse_and_their_gradients(name, device, queries, keys, width, monkeypatch):
     # On a CPU, FlexAttention's uncompiled reference stands in for its kernel.
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    def check_as_the_kernel_does(*tensors):
+        assert all(tensor.shape[-1] >= 16 for tensor in tensors)
+
+    monkeypatch.setattr(flex_attention, "_validate_device", check_as_the_kernel_does)
     starts, stops = random_ranges(queries, keys)
     torch.manual_seed(0)
-    shapes = [(queries, 6, 32), (keys, 2, 32), (keys, 2, 32), (queries, 6, 32), (queries, 6)]
+    shapes = [(queries, 6, width), (keys, 2, width), (keys, 2, width), (queries, 6, width), (queries, 6)]
     q, k, v, *grads = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
-    scores = torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(3, 1)) / 32**0.5
+    scores = torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(3, 1)) / width**0.5
     visible = torch.from_numpy((np.arange(keys) >= starts[:, None]) & (np.arange(keys) < stops[:, None]))
     scores = scores.masked_fill(~visible[:, None], -torch.inf)
     expected = [
