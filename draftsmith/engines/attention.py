@@ -98,6 +98,8 @@ def _attend(
     return (weights.to(value.dtype) @ value).reshape(batch, heads, rows, -1)
 
 
+# Torch prefers cuDNN on an H100, and it builds a kernel for each new length: every document, every token.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(MASKED, masked_attention)
 AttentionMaskInterface.register(MASKED, sdpa_mask)
 AttentionInterface.register(PACKED, packed_attention)
