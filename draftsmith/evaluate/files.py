@@ -8,6 +8,7 @@ import torch
 
 from draftsmith.data.template import load_template
 from draftsmith.engines.target import load_target
+from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, evaluate
 from draftsmith.models.formats import load_draft, read_draft
@@ -32,6 +33,8 @@ def evaluate_files(
     checkpoint = read_draft(draft, info)
     config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
     check_config(config)
+    if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
+        raise UserError(f"--min-confidence needs DSpark's confidence head, and {draft} has none. Remove it.")
     model = load_target(target, default_device())
     dtype = torch.bfloat16 if info.dtype == torch.float16 else info.dtype  # block drafts overflow in float16
     drafter = load_draft(replace(checkpoint, config=config), model.teacher, dtype)

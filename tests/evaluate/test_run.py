@@ -7,12 +7,15 @@ from draftsmith.data.template import load_template
 from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Decoded
+from draftsmith.evaluate.files import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
 from draftsmith.models.algorithms import build
+from draftsmith.models.formats import write_draft
 from draftsmith.models.resolve import resolve_config
 from draftsmith.recipe import DraftSection, TargetSection
 from tests.target.helpers import reference_answer
+from tests.train.helpers import write_chats
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +84,13 @@ def test_files_with_nothing_to_answer_are_refused(parts, tmp_path):
         prompts(tmp_path, {"text": "no"})
     with pytest.raises(UserError, match="no room"):
         evaluate(*parts, prompts(tmp_path, {"prompt": "x" * 3000}), EvalOptions())
+
+
+@pytest.mark.parametrize("keys", [{"algorithm": "dflash"}, {"algorithm": "dspark", "confidence_head": False}])
+def test_a_cut_off_is_refused_for_a_draft_without_confidence(keys, parts, tiny_target, tmp_path):
+    target, _, template = parts
+    config = resolve_config(DraftSection(layers=1, **keys), target.info, template.tokenizer)
+    write_draft(tmp_path / "draft", config, build(config, target.teacher).state_dict(), target.info)
+    files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
+    with pytest.raises(UserError, match="--min-confidence needs"):
+        evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions(min_confidence=0.3))
