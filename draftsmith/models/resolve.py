@@ -75,12 +75,13 @@ def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tok
     """A dense decoder like the target's, without its experts, latent or linear attention."""
     defaults, source, width = ALGORITHMS[algorithm].defaults, target.config, target.width
     layers = section.layers or defaults.layers
-    heads = source.num_attention_heads
+    heads = getattr(source, "num_attention_heads", 0)
     kv_heads = getattr(source, "num_key_value_heads", None) or heads
-    head_dim = getattr(source, "head_dim", None) or width // heads
-    is_latent = bool(getattr(source, "kv_lora_rank", None))
+    has_plain_attention = heads and not getattr(source, "kv_lora_rank", None)
     # transformers refuses a Llama config, which Eagle3's is, unless the heads divide the width.
-    if is_latent or (algorithm == "eagle3" and width % heads):
+    if has_plain_attention and not (algorithm == "eagle3" and width % heads):
+        head_dim = getattr(source, "head_dim", None) or width // heads
+    else:
         head_dim = next(size for size in (128, 64, 32, 16, 8, 4, 2) if width % size == 0)
         heads = width // head_dim
         kv_heads = next(count for count in (8, 4, 2, 1) if heads % count == 0)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from transformers import MambaConfig, MambaForCausalLM
 
 from draftsmith.cli import main
 from draftsmith.engines.local import LocalSource
@@ -16,6 +17,7 @@ from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.train import checkpoints
 from draftsmith.train.run import train
 from draftsmith.train.trainer import Trainer
+from tests import tiny
 from tests.families import FAMILIES, save_family
 from tests.train.helpers import masters_of, metrics_of, recipe_with, write_chats
 
@@ -74,6 +76,14 @@ def test_every_family_trains_exports_and_decodes(family, recipe_file, tmp_path, 
     )
     arguments = ("--draft", draft, "--prompts", tmp_path / "chats.jsonl", "--limit", 1, "--max-new-tokens", 6)
     assert run_json(capsys, "eval", "--target", target, *arguments)["identical"] == 1
+
+
+def test_a_target_without_attention_gets_a_draft_with_heads(recipe_file, tmp_path):
+    config = MambaConfig(vocab_size=272, hidden_size=32, num_hidden_layers=3, eos_token_id=257)
+    for part in (MambaForCausalLM(config), tiny.make_tokenizer()):
+        part.save_pretrained(tmp_path / "target")
+    draft = train(recipe_with(recipe_file, f"target.model={tmp_path / 'target'}", "train.max_steps=1"))
+    assert load_file(draft / "model.safetensors")["midlayer.self_attn.q_proj.weight"].shape == (32, 64)
 
 
 @pytest.mark.parametrize(
