@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from draftsmith.teacher import argmax
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -35,8 +37,3 @@ def sample(weights: Tensor, uniform: Tensor) -> Tensor:
     """One token per row of unnormalised weights, given one number in [0, 1) per row."""
     totals = weights.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(totals, (1 - uniform.to(totals))[..., None] * totals[..., -1:])[..., 0]
-
-
-def argmax(logits: Tensor) -> Tensor:
-    # On a processor numpy's is vectorised, and torch's is not.
-    return torch.as_tensor(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from draftsmith.engines.sampling import Sampling, argmax, sample
+from draftsmith.engines.sampling import Sampling, sample
 from draftsmith.engines.target import Target
 from draftsmith.errors import UserError
+from draftsmith.teacher import argmax
 
 
 class Proposer(Protocol):

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from draftsmith.models.compiler import compiled, wide_dtype
 from draftsmith.recipe import LossTerm
+from draftsmith.teacher import argmax
 
 LK_SHARPNESS = 3.0  # the hybrid is KL with weight exp(-3 * overlap), and TV for the rest
 LEAST_OVERLAP = 1e-5
@@ -127,7 +128,7 @@ def _score(
         gradient.addcmul_(p, -(kl * weights)[..., None])
     if "ce" in terms:
         gradient = _add_at(gradient, label_index, -(ce * weights)[..., None])
-    return Scores(loss, weights, labels, first_argmax(logits), overlap), gradient.to(logits.dtype)
+    return Scores(loss, weights, labels, argmax(logits), overlap), gradient.to(logits.dtype)
 
 
 def _position_weights(label_q: Tensor, alive: Tensor, objective: Objective) -> Tensor:
@@ -144,13 +145,3 @@ def _add_at(values: Tensor, index: Tensor, amount: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
         return values + (torch.arange(values.shape[-1], device=values.device) == index) * amount
     return values.scatter_add_(-1, index, amount)
-
-
-def first_argmax(logits: Tensor, group: int = 128) -> Tensor:
-    if logits.is_cuda or torch.compiler.is_compiling() or logits.shape[-1] % group:
-        return logits.argmax(-1)
-    # On a CPU, `amax` is vectorised and `argmax` is not: find the best group first.
-    groups = logits.unflatten(-1, (-1, group))
-    best = groups.amax(-1).argmax(-1, keepdim=True)
-    inside = groups.take_along_dim(best[..., None], -2).argmax(-1)
-    return (best * group + inside)[..., 0]

@@ -17,8 +17,9 @@ from draftsmith.data.pack import Features, to_device
 from draftsmith.group import Group
 from draftsmith.models.compiler import compiled, wide_dtype, widen
 from draftsmith.models.draft import Draft
-from draftsmith.models.losses import Lesson, Objective, first_argmax, make_lesson, score_logits
+from draftsmith.models.losses import Lesson, Objective, make_lesson, score_logits
 from draftsmith.models.rounds import Chunk, Plan, Tile
+from draftsmith.teacher import argmax
 
 Tree = TypeVar("Tree")
 
@@ -115,7 +116,7 @@ class Scorer:
         if self.kept is not None and is_training and not self.with_overlap:
             return make_lesson(self.kept_teacher.logits(final), None), None
         logits = self.draft.teacher.logits(final)
-        choices = None if is_training else first_argmax(logits)
+        choices = None if is_training else argmax(logits)
         if not self.needs_teacher:
             return None, choices
         if self.kept is None:

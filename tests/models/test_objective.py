@@ -8,8 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 from draftsmith.data.pack import Features, Pack
 from draftsmith.group import ALONE
-from draftsmith.models.losses import Objective, first_argmax, make_lesson, score_logits
+from draftsmith.models.losses import Objective, make_lesson, score_logits
 from draftsmith.models.scoring import Scorer, Totals
+from draftsmith.teacher import argmax
 from tests.models import cases
 
 CE = Objective({"ce": 1.0}, decay=0.5)
@@ -89,9 +90,9 @@ def test_a_draft_near_its_teacher_gets_an_accurate_gradient_from_bf16_logits():
     assert (gradient[0] - expected).norm() < 0.005 * expected.norm()
 
 
-def test_the_grouped_argmax_takes_the_first_of_equals():
+def test_the_fast_argmax_takes_the_first_of_equals():
     logits = torch.randint(200, (3, 5, 1024), generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert torch.equal(first_argmax(logits), logits.argmax(-1))
+    assert torch.equal(argmax(logits), logits.argmax(-1))
 
 
 class Watch(TorchDispatchMode):
