@@ -30,6 +30,14 @@ class TargetInfo:
     def vocab_size(self) -> int:
         return self.config.vocab_size
 
+    @property
+    def max_positions(self) -> int:
+        limit = getattr(self.config, "max_position_embeddings", None) or 1 << 30
+        # YaRN is often switched on without raising the stated limit.
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        scaled = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0)
+        return max(limit, int(scaled))
+
 
 @dataclass(frozen=True)
 class CaptureSpec:

@@ -90,7 +90,9 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
         data = data.model_copy(update={"train": [str(recipe.regenerated_file)], "max_rows": None})
     content = [peer.identify() if peer else identify(data.train), identify(data.validation)]
     tokeniser = RowTokeniser(recipe)
-    key = [VERSION, content, data.max_length, data.max_rows, data.validation_fraction, _identify(tokeniser)]
+    if (limit := tokeniser.max_length) < data.max_length:
+        logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
+    key = [VERSION, content, limit, data.max_rows, data.validation_fraction, _identify(tokeniser)]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
     folder = (data.cache_dir or recipe.output_dir / "tokens") / name
     if corpus := _open(folder):

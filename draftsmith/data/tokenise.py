@@ -46,11 +46,13 @@ class RowTokeniser:
         self.template: ChatTemplate = load_template(
             recipe.target, recipe.data.chat_template, recipe.data.template_options
         )
-        self.vocab_size = read_target(recipe.target).vocab_size
+        target = read_target(recipe.target)
+        self.vocab_size = target.vocab_size
+        self.max_length = min(recipe.data.max_length, target.max_positions)
 
     def __call__(self, row: Row) -> Tokenised:
         result = Tokenised(row.source, row.number)
-        limit = self.recipe.data.max_length
+        limit = self.max_length
         try:
             parsed = parse_row(row.value)
             opening: object

@@ -20,7 +20,7 @@ from draftsmith.engines.conversation import Conversation, Reasons, Turn, outline
 from draftsmith.engines.generate import generate
 from draftsmith.engines.regenerated_file import RegeneratedFile, open_regenerated
 from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.target import Target, load_target, max_positions
+from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from draftsmith.spec import default_device, read_target
@@ -74,7 +74,7 @@ class _Job:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.options = recipe, recipe.regenerate
         self.template = load_template(recipe.target, recipe.data.chat_template, recipe.data.template_options)
-        self.max_length = min(recipe.data.max_length, max_positions(read_target(recipe.target)))
+        self.max_length = min(recipe.data.max_length, read_target(recipe.target).max_positions)
         self.sampling = Sampling(self.options.temperature, self.options.top_k, self.options.top_p)
         self.keys: list[str] = []  # in the input's order
         self.counts = dict.fromkeys(("resumed", "generated", "answers", "tokens", "cut"), 0)

@@ -32,7 +32,7 @@ class Target:
         self.device: torch.device = model.get_input_embeddings().weight.device
         if self.device.type == "cpu":
             keep_freed_memory()
-        self.max_positions = max_positions(info)
+        self.max_positions = info.max_positions
         arguments = inspect.signature(self.decoder.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "cache")
 
@@ -134,13 +134,6 @@ def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> An
     if unread := [key for key in report["unexpected_keys"] if key.startswith(prefixes) and "scale" in key]:
         raise quantised_error(info, unread[0])
     return model
-
-
-def max_positions(info: TargetInfo) -> int:
-    limit = getattr(info.config, "max_position_embeddings", None) or 1 << 30
-    # YaRN is often switched on without raising the stated limit.
-    rope = getattr(info.config, "rope_parameters", None) or {}
-    return max(limit, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0)))
 
 
 def _find_teacher(target: Target, final: Tensor, own_logits: Tensor) -> Teacher:

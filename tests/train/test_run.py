@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import MambaConfig, MambaForCausalLM
 
 from draftsmith.cli import main
+from draftsmith.data.corpus import prepare
 from draftsmith.engines.local import LocalSource
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.models.algorithms import ALGORITHMS
@@ -76,6 +77,13 @@ def test_every_family_trains_exports_and_decodes(family, recipe_file, tmp_path, 
     )
     arguments = ("--draft", draft, "--prompts", tmp_path / "chats.jsonl", "--limit", 1, "--max-new-tokens", 6)
     assert run_json(capsys, "eval", "--target", target, *arguments)["identical"] == 1
+
+
+def test_samples_are_cut_to_a_target_with_few_positions(recipe_file, tmp_path):
+    target = tiny.save_target(tmp_path / "target", "gpt2", max_position_embeddings=48)
+    recipe = recipe_with(recipe_file, f"target.model={target}", "train.max_steps=5")
+    train(recipe)
+    assert prepare(recipe).lengths.max() == 48
 
 
 def test_a_target_without_attention_gets_a_draft_with_heads(recipe_file, tmp_path):
