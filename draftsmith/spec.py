@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from transformers import AutoConfig
 
@@ -50,12 +51,15 @@ class CaptureSpec:
 def read_target(section: TargetSection) -> TargetInfo:
     try:
         config = AutoConfig.from_pretrained(section.model, trust_remote_code=section.trust_remote_code)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         raise UserError(
             f"Cannot read the target '{section.model}'. Give a Hub id, or a folder with a config.json; "
             f"a model with its own code needs target.trust_remote_code=true.\n{error}"
         ) from None
     text = config.get_text_config(decoder=True)
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if not getattr(text, key, None):
+            raise UserError(f"The target '{section.model}' has no {key}. Give a causal language model.")
     if section.dtype != "auto":
         dtype = getattr(torch, section.dtype)
     elif torch.cuda.is_available():

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from draftsmith.engines.attention import MASKED
@@ -121,7 +122,7 @@ def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> An
             trust_remote_code=section.trust_remote_code,
             **placement,
         )
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load '{section.model}' as a causal language model.\n{error}") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(

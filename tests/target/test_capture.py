@@ -101,3 +101,17 @@ def test_a_checkpoint_with_a_scaled_or_missing_head_is_refused(tmp_path, fault):
     save_file(weights, path, {"format": "pt"})
     with pytest.raises(UserError, match=f"{fault}.*lm_head"):
         load_target(TargetSection(model=str(tmp_path)), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("config.json", '{"model_type": "vit"}', "has no vocab_size"),
+        ("config.json", '{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ("model.safetensors", "cut short", "header"),
+    ],
+)
+def test_a_damaged_target_or_another_kind_of_model_is_refused(tmp_path, file, text, cause):
+    (tiny.save_target(tmp_path) / file).write_text(text)
+    with pytest.raises(UserError, match=cause):
+        load_target(TargetSection(model=str(tmp_path)), "cpu")
