@@ -1,6 +1,7 @@
 """The recipe: YAML and `key=value` overrides, read into typed sections."""
 
 import difflib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -37,7 +38,7 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 
 class TargetSection(Section):
-    model: str
+    model: Annotated[str, AfterValidator(os.path.expanduser)]
     """Hub id or folder of the model to speed up."""
     dtype: Dtype = "auto"
     """`auto` is the checkpoint's own, or float32 on a processor without 16-bit instructions."""
@@ -208,7 +209,7 @@ class TrainSection(Section):
     """Decoupled weight decay on matrices."""
     clip: PositiveFloat = 1.0
     """Largest gradient norm."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
     """Fixes the first weights, the order of samples and the anchors."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions.

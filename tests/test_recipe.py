@@ -32,6 +32,11 @@ def test_values_get_their_types_from_the_schema(tmp_path):
     assert recipe.data.template_options == {"enable_thinking": False}
 
 
+def test_the_target_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load(tmp_path, WHOLE.replace("a/b", "~/b")).target.model == str(tmp_path / "b")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load(tmp_path, WHOLE.replace("\n", "\r\n"), encoding=encoding) == load(tmp_path)
@@ -45,6 +50,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
         (WHOLE, "draft.algorithm=Eagle-3", r"draft\.algorithm: .* Did you mean eagle3\?"),
         (WHOLE, "loss.terms={kld: 1}", r"loss\.terms\.kld: .* Did you mean kl\?"),
         (WHOLE, "train.lr=-1", r"train\.lr: .*greater than or equal to 0"),
+        (WHOLE, f"train.seed={2**64}", r"train\.seed: .*less than"),
         (WHOLE, "train.lr=nan", r"train\.lr: .*finite"),
         (WHOLE, "target=a/b", r"target is a section with keys such as target\.model"),
         (WHOLE, "train.lr", "key=value"),
