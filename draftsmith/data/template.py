@@ -90,7 +90,7 @@ class ChatTemplate:
             if is_full and follows_user:
                 break
         if not samples:
-            raise UnusableRow("no answer to train on; data.regenerate=true has the target write them")
+            raise UnusableRow("no answer to train on; data.regenerate=true writes those of data.train only")
         return samples
 
     def _encode_after(self, text: str, prompt: list[int], answer: str, pieces: Pieces) -> list[int]:

@@ -61,7 +61,12 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     for line in job.shortened.lines():
         logger.warning("Ended early %s", line)
     if stale := rows - counts["generated"] - counts["resumed"]:
-        logger.warning("%s keeps %d chats that are no longer in data.train.", path, stale)
+        logger.warning(
+            "%s keeps %d chats that data.train and data.max_rows no longer select, and training reads them "
+            "too. To leave them out, remove that many lines from its end.",
+            path,
+            stale,
+        )
     if counts["generated"]:
         logger.info(
             "%s holds %d chats. %d new answers were cut at the token limit.", path, rows, counts["cut"]
