@@ -79,6 +79,17 @@ def test_every_family_trains_exports_and_decodes(family, recipe_file, tmp_path, 
     assert run_json(capsys, "eval", "--target", target, *arguments)["identical"] == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_compiled_bf16_run_follows_float32(algorithm, recipe_file, tmp_path):
+    losses = {}
+    for precision in ("fp32", "bf16"):
+        options = [f"train.precision={precision}", f"output_dir={tmp_path / precision}", "draft.layers=1"]
+        run = train(recipe_with(recipe_file, f"draft.algorithm={algorithm}", *options)).parent
+        losses[precision] = [line["loss"] for line in metrics_of(run)]
+    assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.03)
+
+
 def test_samples_are_cut_to_a_target_with_few_positions(recipe_file, tmp_path):
     target = tiny.save_target(tmp_path / "target", "gpt2", max_position_embeddings=48)
     recipe = recipe_with(recipe_file, f"target.model={target}", "train.max_steps=5")
