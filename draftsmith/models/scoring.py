@@ -141,7 +141,8 @@ def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
         (tensor, leaf.grad) for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.grad is not None
     ]
     if reached:
-        torch.autograd.backward(*zip(*reached, strict=True))
+        outputs, gradients = zip(*reached, strict=True)
+        torch.autograd.backward(outputs, gradients)
 
 
 def _blank_unsound_samples(plan: Plan, features: Features, group: Group) -> tuple[Features, Tensor]:
