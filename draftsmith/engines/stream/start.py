@@ -18,6 +18,7 @@ from draftsmith.engines import sizes
 from draftsmith.engines.board import Board
 from draftsmith.engines.stream.client import Replicas, is_ready
 from draftsmith.engines.stream.commands import check_engine, free_port
+from draftsmith.engines.stream.loopback import is_loopback
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake
@@ -75,6 +76,8 @@ def open_stream(
             "Hidden states come from %s over %s, into a segment of %s.",
             *(", ".join(urls), link.protocol.upper(), sizes.describe_size(needed.segment)),
         )
+        if not is_loopback(link.host):
+            logger.info("Mooncake listens on all interfaces, with no authentication.")
         yield source
         # The first rank's master must outlive every client, which would otherwise wait for it to return.
         source.close()

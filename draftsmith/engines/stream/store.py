@@ -5,6 +5,7 @@ A Mooncake object has one writer, and a record may have several. So each slot of
 
 import os
 import socket
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftsmith.engines.stream.loopback import confined_to_loopback, is_loopback
 from draftsmith.errors import UserError
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
@@ -82,9 +84,11 @@ class Store:
         self._client = self._mooncake.MooncakeDistributedStore()
         self._buffers: list[Tensor] = []  # registered memory must outlive the client
         self._has_lost_master = False
-        if code := self._client.setup(
-            link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
-        ):
+        with confined_to_loopback() if is_loopback(link.host) else nullcontext():
+            code = self._client.setup(
+                link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
+            )
+        if code:
             raise UserError(
                 f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
                 f"{segment_bytes:,} bytes (code {code}). Set MC_LOG_LEVEL=INFO to see more."
