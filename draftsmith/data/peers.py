@@ -35,6 +35,7 @@ class Stored:
     mask: Tensor
     aux: Tensor  # [rows, layers * width], still on disk where the format allows
     final: Tensor | None
+    scales: Tensor | None = None  # [rows, 1], which FP8 states are yet to be multiplied by
 
 
 class PeerCache:
@@ -57,7 +58,7 @@ class PeerCache:
             raise UserError(f"{self._place(index)} lacks {error}. Capture it again, or remove it.") from None
         except (*DAMAGE, TypeError, AttributeError, IndexError) as error:
             raise UserError(f"{self._place(index)} is damaged: {error}. Capture it again.") from None
-        parts = (stored.tokens, stored.mask, stored.aux, stored.final)
+        parts = (stored.tokens, stored.mask, stored.aux, stored.final, stored.scales)
         if len(lengths := {len(part) for part in parts if part is not None}) > 1:
             raise UserError(f"{stored.place} has tensors of {sorted(lengths)} rows. Capture it again.")
         return stored
@@ -115,10 +116,9 @@ class Speculators(PeerCache):
         row, saved = self.table[number], load_file(path)
         if saved["token_ids"].tolist() != row["input_ids"]:
             raise UserError(f"The 'token_ids' of {path} are not those of row {number} of the dataset.")
-        states = saved["hidden_states"]
-        return Stored(
-            path, saved["token_ids"], torch.tensor(row["loss_mask"]), states[:, :-1].flatten(1), states[:, -1]
-        )
+        states, mask = saved["hidden_states"], torch.tensor(row["loss_mask"])
+        scales = saved["hidden_states_scales"].flatten(1) if states.element_size() == 1 else None
+        return Stored(path, saved["token_ids"], mask, states[:, :-1].flatten(1), states[:, -1], scales)
 
 
 class DeepSpec(PeerCache):

@@ -51,7 +51,7 @@ def write_specforge(folder, samples, aux="aux_hidden_state", final="hidden_state
         (folder / "rows_0-2000" / f"data_{3 * index}.ckpt{suffix}").write_bytes(content)
 
 
-def write_speculators(folder, samples):
+def write_speculators(folder, samples, fp8=False):
     datasets = pytest.importorskip("datasets")
     rows = [{"input_ids": s["tokens"].tolist(), "loss_mask": s["mask"].tolist()} for s in samples]
     datasets.Dataset.from_list([rows[3], *rows]).with_format("torch").save_to_disk(
@@ -60,10 +60,11 @@ def write_speculators(folder, samples):
     (folder / "hidden_states").mkdir()
     for row, sample in enumerate(samples, 1):
         states = torch.cat([sample["aux"], sample["raw"]], 1).unflatten(1, (4, -1))
-        save_file(
-            {"token_ids": sample["tokens"], "hidden_states": states},
-            folder / f"hidden_states/hs_{row}.safetensors",
-        )
+        saved = {"token_ids": sample["tokens"], "hidden_states": states}
+        if fp8:
+            saved["hidden_states_scales"] = scales = states.abs().amax((1, 2), keepdim=True) / 448
+            saved["hidden_states"] = (states / scales).to(torch.float8_e4m3fn)
+        save_file(saved, folder / f"hidden_states/hs_{row}.safetensors")
 
 
 def write_deepspec(folder, samples):
@@ -93,6 +94,7 @@ WRITERS = {
     "specforge-eagle3": write_specforge,
     "specforge-dspark": lambda *given: write_specforge(*given, "hidden_states", "target_last_hidden_states"),
     "speculators": write_speculators,
+    "speculators-fp8": lambda *given: write_speculators(*given, fp8=True),
     "deepspec": write_deepspec,
 }
 
@@ -118,16 +120,21 @@ def test_the_states_read_are_the_targets_even_when_samples_are_cut(layout, sampl
         features = source.request(request)()
     if layout == "deepspec":
         assert_features(features, request, states.bfloat16(), atol=1e-3, rtol=1e-2)
+    elif layout == "speculators-fp8":
+        assert_features(features, request, states, atol=1e-3, rtol=0.12)
     else:
         assert_features(features, request, states)
 
 
-def test_training_from_one_gives_the_losses_of_the_target_on_its_tokens(samples, recipe_file, peer):
-    write_speculators(peer, samples)
+@pytest.mark.parametrize(("layout", "tolerance"), [("speculators", 1e-4), ("deepspec", 1e-2)])
+def test_training_from_one_gives_the_losses_of_the_target_on_its_tokens(
+    layout, tolerance, samples, recipe_file, peer
+):
+    WRITERS[layout](peer, samples)
     rows = [{"input_ids": s["tokens"].tolist(), "loss_mask": s["mask"].tolist()} for s in samples]
     recipe_file.with_name("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert losses_of(recipe_file, "cached", *reading(peer)) == pytest.approx(
-        losses_of(recipe_file, "local"), rel=1e-4
+        losses_of(recipe_file, "local"), rel=tolerance
     )
 
 

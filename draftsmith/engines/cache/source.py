@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import groupby
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.pack import Features
@@ -99,12 +101,8 @@ class PeerSource(_Prefetching):
         self, cache: PeerCache, spec: CaptureSpec, corpus: Corpus, ends: Ends, needs_final: bool
     ) -> None:
         super().__init__(ends)
-        self.cache, self.numbers, self.norm, self.dtype = (
-            cache,
-            corpus.row_numbers,
-            ends.norm,
-            spec.target.dtype,
-        )
+        self.cache, self.numbers = cache, corpus.row_numbers
+        self.norm, self.dtype = ends.norm, spec.target.dtype
         first, layers = cache.read(int(self.numbers[0]) - 1), list(spec.aux_layers)
         if cache.aux_layers not in (None, layers):
             raise UserError(
@@ -124,9 +122,16 @@ class PeerSource(_Prefetching):
     def read(self, request: Request) -> Features:
         pack = request.pack
         stored = [self.cache.read(int(number) - 1) for number in self.numbers[pack.samples]]
-        aux = gather(pack, request.aux_rows, [sample.aux for sample in stored], self.device)
+        scales = [sample.scales for sample in stored if sample.scales is not None]
+
+        def take(rows: np.ndarray, documents: list[Tensor]) -> Tensor:
+            states = gather(pack, rows, documents, self.device)
+            if scales:
+                return (states.float() * gather(pack, rows, scales, self.device)).to(self.dtype)
+            return states
+
+        aux = take(request.aux_rows, [sample.aux for sample in stored])
         if not len(request.final_rows):
             return Features(aux, None)
-        finals = [sample.final for sample in stored if sample.final is not None]
-        final = gather(pack, request.final_rows, finals, self.device)
+        final = take(request.final_rows, [sample.final for sample in stored if sample.final is not None])
         return Features(aux, final if self.cache.is_normed else self.norm(final.to(self.dtype)))
