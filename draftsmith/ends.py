@@ -58,7 +58,7 @@ def load_ends(section: TargetSection, device: torch.device | str) -> Ends:
             head.weight = embedding.weight
         else:
             load(head, key, checkpoint.find(f"{names[head]}.{key}"))
-    return Ends(_probe_teacher(info, model, device), norms[-1], checkpoint.fingerprint(table, prefix))
+    return Ends(_probe_teacher(info, model, device), norms[-1], checkpoint.fingerprint(table, prefix, info))
 
 
 class _FinalStates(tuple):
@@ -118,11 +118,12 @@ class _Checkpoint:
             )
         return tensor
 
-    def fingerprint(self, table: str, prefix: str) -> str:
-        """The first row of the embedding and of the first layer's matrices, which any fine-tuning moves."""
-        first_layer = sorted(key for key in self.shards if re.match(rf"{re.escape(prefix)}\w+\.0\.", key))
-        digest = hashlib.sha256()
-        for key in [table, *(key for key in first_layer if ".experts." not in key)]:
+    def fingerprint(self, table: str, prefix: str, info: TargetInfo) -> str:
+        """The rotary settings, and the first row of the embedding and of the outer layers' matrices."""
+        outer = re.compile(rf"{re.escape(prefix)}\w+\.(0|{info.layers - 1})\.(?!.*experts\.)")
+        rotary = getattr(info.config, "rope_parameters", None)
+        digest = hashlib.sha256(json.dumps(rotary, sort_keys=True).encode())
+        for key in [table, *sorted(filter(outer.match, self.shards))]:
             stored = self._open(self.shards[key]).get_slice(key)
             if len(stored.get_shape()) > 1:
                 digest.update(stored[:1].contiguous().view(torch.uint8).numpy().tobytes())

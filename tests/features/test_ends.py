@@ -33,16 +33,24 @@ def test_the_fingerprint_follows_the_weights_and_only_needed_shards_are_read(tin
     middle = [
         path
         for path in (tmp_path / "sharded").glob("*.safetensors")
-        if all(".layers." in key and ".0." not in key for key in load_file(path))
+        if all(".layers." in key and key.split(".")[2] not in "05" for key in load_file(path))
     ]
     for path in middle:
         path.unlink()
     sharded = ends_of(tmp_path / "sharded")
     assert middle and sharded.fingerprint == whole.fingerprint
     assert torch.equal(sharded.teacher.head, model.lm_head.weight)
-    model.model.layers[0].self_attn.q_proj.weight.data += 1e-3  # as a merged adapter would
-    model.save_pretrained(tmp_path / "tuned")
-    assert ends_of(tmp_path / "tuned").fingerprint != whole.fingerprint
+
+
+@pytest.mark.parametrize("changed", [0, -1, "rope"])
+def test_a_tuned_layer_or_other_rotary_settings_change_the_fingerprint(changed, tiny_target, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_target)
+    if changed == "rope":
+        model.config.rope_parameters |= {"rope_type": "linear", "factor": 4.0}
+    else:
+        model.model.layers[changed].self_attn.q_proj.weight.data += 1e-3  # as a merged adapter would
+    model.save_pretrained(tmp_path)
+    assert ends_of(tmp_path).fingerprint != ends_of(tiny_target).fingerprint
 
 
 @pytest.mark.parametrize("fault", ["quantised", "lacks"])
