@@ -56,9 +56,12 @@ def cache_bytes(spec: CaptureSpec, recipe: Recipe, tokens: int) -> int:
     return tokens * layout_of(spec, recipe.cache.fp8).token_bytes
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_host_memory(needed: int, purpose: str, remedy: str) -> None:
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
+    if needed > (present := host_memory()):
         raise UserError(
             f"{purpose} needs {describe_size(needed)} of host memory, and this node has "
             f"{describe_size(present)}. {remedy}"

@@ -6,10 +6,10 @@ import sys
 import torch
 import transformers
 
-from draftsmith.engines.sizes import describe_size
-from draftsmith.engines.stream.store import RDMA_DEVICES, import_mooncake
+from draftsmith.engines.sizes import describe_size, host_memory
+from draftsmith.engines.stream.store import import_mooncake, rdma_devices
 from draftsmith.errors import UserError
-from draftsmith.plan.machine import Machine, free_disk, host_memory
+from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.recipe import Recipe
 
 ENGINE_VERSIONS = """
@@ -19,12 +19,12 @@ print(", ".join(f"{d.name} {d.version}" for name in ("vllm", "sglang") for d in 
 
 
 def check_environment(recipe: Recipe) -> dict[str, str]:
-    here, devices = Machine.here(), sorted(path.name for path in RDMA_DEVICES.glob("*"))
+    here = Machine.here()
     return {
         "gpu": f"{here.gpus} x {here.name}, {describe_size(here.memory)}" if here.gpus else "none",
         "host_memory": describe_size(host_memory()),
         "free_disk": describe_size(free_disk(recipe.output_dir)),
-        "rdma": ", ".join(devices) or "no device, so Mooncake would use TCP",
+        "rdma": ", ".join(rdma_devices()) or "no device, so Mooncake would use TCP",
         "mooncake": _mooncake(),
         "libraries": f"torch {torch.__version__}, transformers {transformers.__version__}",
         "engines": _engines(str(recipe.engine.python or sys.executable)),

@@ -1,13 +1,12 @@
 """The hardware that a plan is for, and what this machine has."""
 
-import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from draftsmith.engines.sizes import GIB
+from draftsmith.engines.sizes import GIB, host_memory
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from draftsmith.train.trainer import peak_tflops
@@ -16,10 +15,6 @@ H100_MEMORY = 79 * GIB
 USABLE_SHARE = 0.9  # the rest is for the driver, collectives, kernels' workspaces and fragmentation
 SUSTAINED_SHARE, CPU_TFLOPS_PER_THREAD = 0.5, 0.1
 NODE_GPUS = 8
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from draftsmith.engines import sizes
 from draftsmith.errors import UserError
 from draftsmith.models.algorithms import build_empty
 from draftsmith.plan.environment import check_environment
-from draftsmith.plan.machine import NODE_GPUS, Machine, engine_gpus, free_disk, host_memory, is_streamed
+from draftsmith.plan.machine import NODE_GPUS, Machine, engine_gpus, free_disk, is_streamed
 from draftsmith.plan.memory import MemoryEstimate, Setting
 from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replica
 from draftsmith.plan.step import count_operations
@@ -157,7 +157,7 @@ def _shortages(recipe: Recipe, machine: Machine, estimate: MemoryEstimate, stora
         0 if machine.gpus else estimate.peak * machine.trainers(recipe)
     )
     needs = [
-        ("Host memory", host, host_memory()),
+        ("Host memory", host, sizes.host_memory()),
         (
             f"The disk of {recipe.output_dir}",
             sum(disk.values()) - features * bool(recipe.cache.dir),

@@ -7,6 +7,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from draftsmith.engines.stream import store
 from draftsmith.engines.stream.store import Link, Store
 from tests.features import nodes
 from tests.features.helpers import Child, Master, require_mooncake
@@ -42,3 +43,16 @@ def test_a_client_on_loopback_cannot_be_reached_from_another_node(host, tmp_path
     with Child(ports_reachable_from_another_node, tmp_path, host) as hub:
         opened, reached = hub.result()
     assert opened >= 2 and reached == (opened if host == nodes.HUB else 0)
+
+
+@pytest.mark.parametrize(
+    ("state", "verbs", "protocol"),
+    [("4: ACTIVE", "uverbs0", "rdma"), ("1: DOWN", "uverbs0", "tcp"), ("4: ACTIVE", "other", "tcp")],
+)
+def test_rdma_is_chosen_only_where_it_can_be_used(state, verbs, protocol, tmp_path, monkeypatch):
+    (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
+    (tmp_path / "mlx5_0/ports/1/state").write_text(state)
+    (tmp_path / verbs).touch()
+    monkeypatch.setattr(store, "RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(store, "RDMA_VERBS", tmp_path)
+    assert store.choose_protocol("auto") == protocol

@@ -16,7 +16,7 @@ from torch import Tensor
 from draftsmith.engines.stream.loopback import confined_to_loopback, is_loopback
 from draftsmith.errors import UserError
 
-RDMA_DEVICES = Path("/sys/class/infiniband")
+RDMA_DEVICES, RDMA_VERBS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 FULL, MASTER_GONE = -200, -900
 CAUSES = {FULL: "the store is full", -704: "an object is missing", -800: "the transfer broke off"}
 
@@ -37,12 +37,19 @@ def object_key(ticket_key: str, record_name: int, slot: int) -> str:
     return f"{ticket_key}/{record_name:016x}/{slot}"
 
 
+def rdma_devices() -> list[str]:
+    """Those with a port that is up. A container sees its host's listed even when it was given none."""
+    ports = RDMA_DEVICES.glob("*/ports/*/state") if any(RDMA_VERBS.glob("uverbs*")) else ()
+    return sorted({state.parents[2].name for state in ports if "ACTIVE" in state.read_text()})
+
+
 def choose_protocol(wanted: str) -> str:
     """Mooncake itself would accept RDMA with no device, and fail at the first transfer."""
-    has_device = any(RDMA_DEVICES.glob("*"))
+    has_device = bool(rdma_devices())
     if wanted == "rdma" and not has_device:
         raise UserError(
-            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device. Use engine.protocol=tcp."
+            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device with an active port, or "
+            f"{RDMA_VERBS} is missing. Use engine.protocol=tcp."
         )
     return "rdma" if has_device and wanted != "tcp" else "tcp"
 
