@@ -67,5 +67,7 @@ def open_engine(
     if recipe.engine.backend in BACKENDS:
         with open_stream(recipe, spec, corpus, device, board) as source:
             yield source
+    elif recipe.engine.urls:
+        raise UserError(f"engine.urls needs engine.backend to name those engines: {', '.join(BACKENDS)}.")
     else:
         yield LocalSource(load_target(recipe.target, device), spec)

@@ -95,7 +95,7 @@ def served(request, recipe_file):
     with Child(serve, printed, [recipe_file, *backend, f"engine.port={free_port()}"]) as server:
         wait_for(lambda: printed.read_text() or server.pipe.poll(), 900)
         assert not server.pipe.poll(), server.outcome()
-        yield [backend[0], *shlex.split(printed.read_text().partition("Train with:")[2])]
+        yield shlex.split(printed.read_text().partition("Train with:")[2])
         started = children_of(server.process.pid)
         os.kill(server.process.pid, signal.SIGTERM)
         server.result()

@@ -197,6 +197,7 @@ def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp
         ([f"engine.urls=http://{closed}"], "needs engine.master"),
         ([f"engine.urls=http://{closed}", f"engine.master={closed}"], "No Mooncake master answers"),
         ([f"engine.urls=http://{closed}", f"engine.master={master.address}"], "No engine answers"),
+        ([f"engine.urls=http://{closed}", "engine.backend=local"], "needs engine.backend"),
         (["engine.args=--x"], "is for vLLM and SGLang"),
         (["train.pack_tokens=100000000000"], "needs .* of host memory"),
     ]:

@@ -120,7 +120,8 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
             return server.serve(recipe, spec, settings, link.host, port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         urls = services.start_engines(spec, settings, trainers=0)
-        overrides = shlex.join([f"engine.master={link.master}", f"engine.urls={json.dumps(urls)}"])
+        keys = {"backend": section.backend, "master": link.master, "urls": json.dumps(urls)}
+        overrides = shlex.join(f"engine.{key}={value}" for key, value in keys.items())
         print(f"Ready, over {link.protocol.upper()}. Train with: {overrides}", flush=True)
         while not services.have_failed:
             time.sleep(0.5)
