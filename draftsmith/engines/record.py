@@ -57,7 +57,9 @@ class Layout:
         """`states` is [rows, consecutive slots, width]. From a GPU into pinned memory, this only starts."""
         rows, count, _ = states.shape
         stretch = record[self.offset(rows, first_slot) : self.offset(rows, first_slot + count)]
-        stretch.view(count, rows, -1).copy_(self.encode(states).transpose(0, 1), non_blocking=True)
+        stretch.view(count, rows, -1).copy_(
+            self.encode(states).transpose(0, 1), non_blocking=record.is_pinned()
+        )
 
     def encode(self, states: Tensor) -> Tensor:
         if not self.fp8:
