@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from draftsmith.engines.stream import source
+from draftsmith.engines.stream.client import is_ready
+from draftsmith.engines.stream.commands import free_port
 from draftsmith.engines.stream.services import link_to
 from draftsmith.engines.stream.store import Lost, Store
 from draftsmith.errors import UserError
+from draftsmith.train.capture import serve
 from draftsmith.train.run import train
 from draftsmith.train.trainer import Trainer
 from tests.features.helpers import (
@@ -98,6 +101,17 @@ def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engin
     wait_for(lambda: have_ended(started), 60)
     train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
     assert_same_weights(recipe, whole_run)
+
+
+def test_a_serving_node_ends_when_another_nodes_master_dies(recipe_file, tmp_path, master):
+    with Master(tmp_path) as own_master:
+        port, given = free_port(), ["engine.backend=transformers", f"engine.master={own_master.address}"]
+        with Child(serve, recipe_with(recipe_file, *given, f"engine.port={port - 1}")) as node:
+            wait_for(lambda: is_ready(f"http://127.0.0.1:{port}") or node.pipe.poll())
+            started = children_of(node.process.pid)
+            own_master.kill()
+            assert f"master answers at {own_master.address}" in str(node.outcome(seconds=60))
+    assert started and have_ended(started)
 
 
 def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(

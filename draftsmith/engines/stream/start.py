@@ -21,7 +21,7 @@ from draftsmith.engines.stream.commands import check_engine, free_port
 from draftsmith.engines.stream.loopback import is_loopback
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
-from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake
+from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake, route_to
 from draftsmith.engines.stream.verify import verify
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
@@ -124,5 +124,7 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
         overrides = shlex.join(f"engine.{key}={value}" for key, value in keys.items())
         print(f"Ready, over {link.protocol.upper()}. Train with: {overrides}", flush=True)
         while not services.have_failed:
-            time.sleep(0.5)
+            if section.master:  # engines cannot rejoin a master that has gone
+                route_to(section.master)
+            time.sleep(2)
         raise UserError(services.explain().strip())
