@@ -50,8 +50,8 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
                         file.append(conversation.key, conversation.as_row())
                         progress.update(bar, completed=job.counts["generated"] + job.counts["resumed"])
                     waiting += itertools.islice(turns, window)
-        file.sort(job.keys)
-        rows = len(file.offsets)
+        stale = file.keep(job.keys)
+        rows = len(file.offsets) - stale
 
     counts = job.counts
     if not counts["generated"] + counts["resumed"]:
@@ -60,13 +60,8 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
         logger.warning("Dropped %s", line)
     for line in job.shortened.lines():
         logger.warning("Ended early %s", line)
-    if stale := rows - counts["generated"] - counts["resumed"]:
-        logger.warning(
-            "%s keeps %d chats that data.train and data.max_rows no longer select, and training reads them "
-            "too. To leave them out, remove that many lines from its end.",
-            path,
-            stale,
-        )
+    if stale:
+        logger.info("%d chats that are no longer in the data have moved to %s.", stale, file.unused_path)
     if counts["generated"]:
         logger.info(
             "%s holds %d chats. %d new answers were cut at the token limit.", path, rows, counts["cut"]
@@ -114,7 +109,7 @@ class _Job:
                 copies[digest] += 1
                 key = f"{digest}-{copies[digest]}"
                 self.keys.append(key)
-                if key in file.offsets:
+                if file.has(key):
                     self.counts["resumed"] += 1
                     continue
                 limits = (self.options.max_new_tokens, self.max_length)

@@ -2,6 +2,7 @@
 
 import fcntl
 import glob
+import hashlib
 import json
 import logging
 import os
@@ -20,18 +21,33 @@ logger = logging.getLogger(__name__)
 
 
 class RegeneratedFile:
+    """Chats that leave the input are set aside in a file next to this one, and return with it."""
+
     def __init__(self, path: Path, file: BinaryIO, settings: dict[str, Any]) -> None:
         self.path, self.file = path, file
         self.settings = json.loads(json.dumps({"version": VERSION, **settings}, default=str))
-        self.offsets: dict[str, int] = {}  # by key, in the file's order
-        file.seek(0)
-        end = 0
+        self.offsets = self._index(file)  # by key, in the file's order
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
+        self.unused_path, self.unused = path.with_name(f"{path.name}.unused-{digest}"), {}
+        if self.unused_path.exists():
+            with self.unused_path.open("r+b") as unused:
+                self.unused = self._index(unused)
+
+    def has(self, key: str) -> bool:
+        if key in self.unused and key not in self.offsets:
+            with self.unused_path.open("rb") as unused:
+                self._append_line(key, _line_at(unused, self.unused[key]))
+        return key in self.offsets
+
+    def _index(self, file: BinaryIO) -> dict[str, int]:
+        offsets, end = {}, file.seek(0)
         for number, line in enumerate(file, 1):
             if not line.endswith(b"\n") and ROW_START.startswith(line[: len(ROW_START)]):
                 file.truncate(end)  # a kill tore this row
                 break
-            self.offsets[self._check(number, line)] = end
+            offsets[self._check(number, line)] = end
             end += len(line)
+        return offsets
 
     def _check(self, number: int, line: bytes) -> str:
         try:
@@ -49,24 +65,36 @@ class RegeneratedFile:
         return key
 
     def append(self, key: str, row: dict[str, Any]) -> None:
-        self.offsets[key] = self.file.seek(0, os.SEEK_END)
         stamped = {"regenerated": {"key": key, "settings": self.settings}, **row}
-        self.file.write(json.dumps(stamped).encode() + b"\n")
+        self._append_line(key, json.dumps(stamped).encode() + b"\n")
+
+    def _append_line(self, key: str, line: bytes) -> None:
+        self.offsets[key] = self.file.seek(0, os.SEEK_END)
+        self.file.write(line)
         self.file.flush()
 
-    def sort(self, keys: Iterable[str]) -> None:
-        """Put these keys first, in this order. Nothing may be appended afterwards."""
-        order = {key: self.offsets[key] for key in keys if key in self.offsets} | self.offsets
-        if list(order) == list(self.offsets):
-            return
+    def keep(self, keys: Iterable[str]) -> int:
+        """Leave just these keys, in this order, and count the others. Nothing may be appended afterwards."""
+        kept = dict.fromkeys(key for key in keys if key in self.offsets)
+        if list(kept) == list(self.offsets):
+            return 0
+        if leaving := [key for key in self.offsets if key not in kept and key not in self.unused]:
+            self._copy(leaving, self.unused_path, "ab")
         draft = self.path.with_name(f".{self.path.name}.sorting")
-        with draft.open("wb") as file:
-            for offset in order.values():
-                self.file.seek(offset)
-                file.write(self.file.readline())
+        self._copy(kept, draft, "wb")
+        draft.replace(self.path)
+        return len(self.offsets) - len(kept)
+
+    def _copy(self, keys: Iterable[str], path: Path, mode: str) -> None:
+        with path.open(mode) as file:
+            file.writelines(_line_at(self.file, self.offsets[key]) for key in keys)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path)
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
 
 
 @contextmanager

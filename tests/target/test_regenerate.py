@@ -85,7 +85,17 @@ def test_reordered_input_resumes_exactly_the_rest(make):
     recipe = make(PROMPTS[::-1])
     summary = regenerate(recipe)
     assert (summary["resumed"], summary["generated"], summary["rows"]) == (5, 5, 10)
-    assert regenerate(make(PROMPTS[:3]))["stale"] == 7 and len(written(recipe)) == 10
+
+
+def test_chats_that_leave_the_input_are_not_trained_on_and_not_lost(make):
+    recipe = make(PROMPTS)
+    regenerate(recipe)
+    whole = written(recipe)
+    for _ in range(2):
+        assert regenerate(make(PROMPTS[:3]))["stale"] == 7 and written(recipe) == whole[:3]
+        assert regenerate(make(PROMPTS))["generated"] == 0 and written(recipe) == whole
+    (unused,) = recipe.regenerated_file.parent.glob("*.unused-*")
+    assert len(unused.read_text().splitlines()) == 7
 
 
 def test_a_finished_file_needs_no_weights(make, tmp_path):
