@@ -52,10 +52,17 @@ def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 
 def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
     """From each document's states in host memory or a mapped file, rows first. No other row is touched."""
-    shape = (len(rows), *documents[0].shape[1:])
-    gathered = _host_tensor(shape, documents[0].dtype, device)
-    for run in find_runs(pack, rows):
-        gathered[run.place : run.place + run.size] = documents[run.document][run.row : run.row + run.size]
+    return gather_slots(pack, rows, [documents], device)[:, 0]
+
+
+def gather_slots(
+    pack: Pack, rows: np.ndarray, slots: Sequence[Sequence[Tensor]], device: torch.device
+) -> Tensor:
+    """[rows, slots, ...], where each slot has its own tensor for each document."""
+    gathered = _host_tensor((len(rows), len(slots), *slots[0][0].shape[1:]), slots[0][0].dtype, device)
+    for document, row, size, place in find_runs(pack, rows):
+        for slot, documents in enumerate(slots):
+            gathered[place : place + size, slot] = documents[document][row : row + size]
     return gathered.to(device, non_blocking=True)
 
 

@@ -193,10 +193,10 @@ def reference_states(recipe, pack, aux_layers):
 
 
 def scattered(pack, readers=1):
-    """Runs of rows that start and end anywhere, as a rank of a sequence group asks for them."""
+    """Runs of rows that start and end anywhere, as the last rank of a sequence group asks for them."""
     generator = np.random.default_rng(0)
     aux, final = (np.flatnonzero(np.cumsum(generator.random(len(pack.tokens)) < 0.2) % 2) for _ in range(2))
-    return Request(pack, aux, final, "scattered", readers=readers)
+    return Request(pack, aux, final, "scattered", reader=readers - 1, readers=readers)
 
 
 def assert_features(features, request, states, **tolerance):

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from contextlib import closing
 from dataclasses import replace
 
 import httpx
@@ -71,6 +72,20 @@ def test_repeated_documents_and_chosen_rows_arrive_as_asked(recipe_file, master,
     assert_features(first, request, reference_states(recipe, request.pack, spec_of(recipe).aux_layers))
     assert torch.equal(first.aux, again.aux) and torch.equal(first.aux, without_final.aux)
     assert without_final.final is None
+
+
+def test_objects_that_spill_into_another_segment_are_read_from_there(recipe_file, master, engine):
+    recipe = recipe_with(recipe_file, *using(master, engine))
+    opening, corpus = opened(recipe)
+    request = scattered(corpus.pack([3, 1]))
+    with opening as source, closing(store.Store(source.store.link, sizes.LEAST_SEGMENT)) as other:
+        for holder in (source.store, other):
+            source.store.segment = holder.segment
+            with source.capture(source.replicas.all[0], request.pack, True) as (key, _):
+                assert (source.store.in_place([key]) is None) == (holder is other)
+                features = source.read(key, request)
+            states = reference_states(recipe, request.pack, spec_of(recipe).aux_layers)
+            assert_features(features, request, states)
 
 
 def test_after_2000_samples_the_store_is_as_empty_as_before(recipe_file, master, engine):

@@ -11,18 +11,17 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.data.pack import Features, Pack, to_device
+from draftsmith.data.pack import Features, Pack
 from draftsmith.ends import Ends
 from draftsmith.engines.board import Board
-from draftsmith.engines.reading import Prefetcher, Run, read_ranges
+from draftsmith.engines.reading import Prefetcher, Run, gather, gather_slots, read_ranges
 from draftsmith.engines.record import Layout, record_name
 from draftsmith.engines.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.engines.source import Request
@@ -59,7 +58,8 @@ class StreamSource:
         self._note = store.new_buffer(4096, torch.device("cpu"))
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(READ_BUFFERS):
-            self._buffers.put(store.new_buffer(sizes.read_buffer, self.device))
+            self._buffers.put(buffer := store.new_buffer(sizes.read_buffer, self.device))
+        self._reads_into_gpu = buffer.is_cuda
         # A leader's thread keeps one pack in the segment: that is the back-pressure. The others need a
         # thread for every request of both feeds, since the leader may take those in another order.
         self._prefetcher = Prefetcher(sizes.window if is_leader else 2 * WINDOW, self.device)
@@ -138,7 +138,7 @@ class StreamSource:
             if check:  # first, since an engine with other layers would never send all that we expect
                 self._await(objects[-1:])
                 size = self.store.size(objects[-1])
-                self.store.read_whole(self._note, {objects[-1]: (0, size)})
+                self.store.read(self._note, {objects[-1]: [(0, 0, size)]})
                 check(json.loads(self._note[:size].numpy().tobytes()))
             self._await(objects)
             yield key, next_tokens
@@ -159,33 +159,37 @@ class StreamSource:
             )
 
     def read(self, key: str, request: Request) -> Features:
-        names, row_bytes = [record_name(tokens) for tokens in request.pack.split()], self.layout.row_bytes
+        names = [record_name(tokens) for tokens in request.pack.split()]
+        slots = range(self.layout.final_slot + bool(len(request.final_rows)))
+        keys = [[object_key(key, name, slot) for name in names] for slot in slots]
+        may_copy = not request.reader and not self._reads_into_gpu
+        if may_copy and (objects := self.store.in_place(list({*chain(*keys)}))):
+            features = self._read_in_place([[objects[name] for name in each] for each in keys], request)
+        else:
+            features = self._read_ranges(keys, request)
+        if features.final is not None and self.replicas.backend == "vllm":  # it comes before the norm
+            return Features(features.aux, self.ends.norm(features.final))
+        return features
+
+    def _read_in_place(self, objects: list[list[Tensor]], request: Request) -> Features:
+        """Mooncake would send ranges through the network stack, even from our own segment."""
+        layout, pack = self.layout, request.pack
+        slots = [[layout.decode(part.view(-1, layout.row_bytes)) for part in each] for each in objects]
+        aux = gather_slots(pack, request.aux_rows, slots[: layout.final_slot], self.device).flatten(1)
+        has_final = len(request.final_rows) > 0
+        return Features(aux, gather(pack, request.final_rows, slots[-1], self.device) if has_final else None)
+
+    def _read_ranges(self, keys: list[list[str]], request: Request) -> Features:
+        row_bytes, buffer = self.layout.row_bytes, self._buffers.get()
 
         def fill(slot: int, runs: list[Run]) -> None:
             ranges: dict[str, list[tuple[int, int, int]]] = {}
             for run in runs:
                 part = (run.place * row_bytes, run.row * row_bytes, run.size * row_bytes)
-                ranges.setdefault(object_key(key, names[run.document], slot), []).append(part)
-            if len(ranges) == len(runs) and all(
-                run.size == request.pack.lengths[run.document] for run in runs
-            ):
-                self.store.read_whole(
-                    buffer, {name: (place, size) for name, [(place, _, size)] in ranges.items()}
-                )
-            else:
-                self.store.read(buffer, ranges)
+                ranges.setdefault(keys[slot][run.document], []).append(part)
+            self.store.read(buffer, ranges)
 
-        # A lone reader takes whole objects, which is faster than the ranges that it needs of them.
-        wanted, rows = request.final_rows, np.arange(len(request.pack.tokens))
-        takes_more = request.readers == 1 and 0 < len(wanted) < len(rows)
-        buffer = self._buffers.get()
         try:
-            asked = replace(request, final_rows=rows) if takes_more else request
-            features = read_ranges(self.layout, asked, fill, buffer, self.device)
+            return read_ranges(self.layout, request, fill, buffer, self.device)
         finally:
             self._buffers.put(buffer)
-        if features.final is None:
-            return features
-        final = features.final[to_device(wanted, self.device)] if takes_more else features.final
-        is_before_norm = self.replicas.backend == "vllm"
-        return Features(features.aux, self.ends.norm(final) if is_before_norm else final)

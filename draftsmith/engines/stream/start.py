@@ -18,7 +18,7 @@ from draftsmith.engines import sizes
 from draftsmith.engines.board import Board
 from draftsmith.engines.stream.client import Replicas, is_ready
 from draftsmith.engines.stream.commands import check_engine, free_port
-from draftsmith.engines.stream.loopback import is_loopback
+from draftsmith.engines.stream.ports import is_loopback
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake, route_to

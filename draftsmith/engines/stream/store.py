@@ -3,9 +3,9 @@
 A Mooncake object has one writer, and a record may have several. So each slot of a record is an object.
 """
 
+import ctypes
 import os
 import socket
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.engines.stream.loopback import confined_to_loopback, is_loopback
+from draftsmith.engines.stream.ports import is_loopback, open_ports, tie_to_loopback
 from draftsmith.errors import UserError
 
 RDMA_DEVICES, RDMA_VERBS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
@@ -91,16 +91,19 @@ class Store:
         self._client = self._mooncake.MooncakeDistributedStore()
         self._buffers: list[Tensor] = []  # registered memory must outlive the client
         self._has_lost_master = False
-        with confined_to_loopback() if is_loopback(link.host) else nullcontext():
-            code = self._client.setup(
-                link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
-            )
-        if code:
+        earlier_ports = open_ports()
+        if code := self._client.setup(
+            link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
+        ):
             raise UserError(
                 f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
                 f"{segment_bytes:,} bytes (code {code}). Set MC_LOG_LEVEL=INFO to see more."
             )
         self.segment: str = self._client.get_hostname()
+        ports = open_ports() - earlier_ports
+        self._endpoints = {f"{link.host}:{port}" for port in ports}
+        if is_loopback(link.host):
+            tie_to_loopback(ports)
 
     @property
     def client(self) -> Any:
@@ -157,13 +160,18 @@ class Store:
             self._check([count for each in counts for count in each])
             raise Lost("a read came back short")
 
-    def read_whole(self, buffer: Tensor, objects: dict[str, tuple[int, int]]) -> None:
-        """Each object's (place in the buffer, bytes). From our own segment this is a copy in memory,
-        whereas ranges go through the network stack even then."""
-        pointers = [buffer.data_ptr() + place for place, _ in objects.values()]
-        sizes = [size for _, size in objects.values()]
-        if self._check(self.client.batch_get_into(list(objects), pointers, sizes)) != sizes:
-            raise Lost("a read came back short")
+    def in_place(self, keys: list[str]) -> dict[str, Tensor] | None:
+        """The objects' own bytes, until they are removed. None unless all lie in this client's segment."""
+        found, objects = self.client.batch_get_replica_desc(keys), {}
+        for key in keys:
+            if not (replicas := found.get(key)):
+                return None
+            place = replicas[0].get_memory_descriptor().buffer_descriptor
+            if place.transport_endpoint not in self._endpoints:
+                return None
+            memory = (ctypes.c_char * place.size).from_address(place.buffer_address)
+            objects[key] = torch.frombuffer(memory, dtype=torch.uint8)
+        return objects
 
     def remove(self, keys: list[str]) -> None:
         """At once, whatever their leases. Keys that are not there are no error."""

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -13,20 +13,18 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
 
 
-@contextmanager
-def confined_to_loopback() -> Iterator[None]:
-    """The ports that this process opens within the block then take connections from this node only."""
-    before = {listener.getsockname() for listener in _listeners()}
-    yield
+def open_ports() -> set[int]:
+    """Those that this process listens on."""
+    return {listener.getsockname()[1] for listener in _listeners()}
+
+
+def tie_to_loopback(ports: set[int]) -> None:
     for listener in _listeners():
-        if (address := listener.getsockname()) not in before:
+        if (port := listener.getsockname()[1]) in ports:
             try:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             except OSError as error:  # before Linux 5.7, it takes root
-                logger.warning(
-                    "Mooncake's port %d is open on all interfaces, with no authentication: %s.",
-                    *(address[1], error.strerror),
-                )
+                logger.warning("Port %d is open on all interfaces, with no authentication: %s.", port, error)
 
 
 def _listeners() -> Iterator[socket.socket]:
@@ -35,7 +33,8 @@ def _listeners() -> Iterator[socket.socket]:
         with suppress(OSError):  # not a socket, or closed since
             each = socket.socket(fileno=int(path.name))
             try:
-                if each.family != socket.AF_UNIX and each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                is_tcp = each.family in (socket.AF_INET, socket.AF_INET6)
+                if is_tcp and each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     yield each
             finally:
                 each.detach()
