@@ -110,7 +110,7 @@ class Setting:
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
                 head = self.job.target.vocab_size * self.job.target.width * 2
                 step = replace(step, frozen=step.frozen + target.dense + head)  # again, in oneDNN's layout
-        else:
+        if recipe.engine.backend != "local" or recipe.cache.memory_gib or recipe.cache.disk_gib:
             stream = sizes.stream_sizes(self.spec, recipe, self.workload.longest)
             prefetched = stream.prefetched // world.sequence.all.size
             transport = sizes.READ_BUFFERS * stream.read_buffer * is_streamed(recipe)

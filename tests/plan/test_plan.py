@@ -136,6 +136,13 @@ def test_time_follows_the_stated_rate_and_the_split_is_the_fastest(plan):
     assert more["tokens_per_s"] < same["tokens_per_s"] and same["memory"]["target_dense"] == 0
 
 
+def test_tiers_read_ahead_even_beside_a_local_target(plan):
+    tiered, cached = (
+        plan(key, "--gpus=1")["memory"] for key in ("cache.memory_gib=1", "engine.backend=cache")
+    )
+    assert tiered["prefetched"] == cached["prefetched"] > 0 and tiered["target_dense"] > 0
+
+
 def test_a_cache_is_announced_and_checked_against_the_disk(plan):
     result = plan("engine.backend=cache", "data.max_rows=1000000")
     assert result["disk_bytes"]["feature_cache"] == pytest.approx(
