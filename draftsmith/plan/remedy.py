@@ -31,7 +31,13 @@ class EngineBytes:
 
 
 def estimate_engine(setting: Setting, section: EngineSection) -> EngineBytes:
-    held, longest = setting.target.on_fullest_rank(section), setting.workload.longest
+    fullest, longest = setting.target.on_fullest_rank, setting.workload.longest
+    if section.backend in ("vllm", "sglang"):  # they always split experts, which transformers does not
+        section = section.model_copy(update={"expert_parallel": False})
+        stage = fullest(section.model_copy(update={"tensor_parallel": 1}))
+        held = replace(fullest(section), experts=stage.experts // section.tensor_parallel)
+    else:
+        held = fullest(section)
     whole, rest = divmod(pack_rows(setting.recipe, longest), longest)
     lengths = [longest] * whole + [rest] * (rest > 0)
     return EngineBytes(held.ends + held.dense, held.experts, setting.target.prefill(lengths))
@@ -39,17 +45,19 @@ def estimate_engine(setting: Setting, section: EngineSection) -> EngineBytes:
 
 def smallest_replica(setting: Setting) -> dict[str, Any] | None:
     """The engine keys of the fewest GPUs that hold the target."""
-    target, usable = setting.target.whole, setting.machine.usable
+    target, usable, backend = setting.target.whole, setting.machine.usable, setting.recipe.engine.backend
     for gpus in (gpus for gpus in (1, *DOUBLINGS) if target.total < gpus * usable):
         node = min(gpus, NODE_GPUS)
         for tensor, is_expert in [(node, False), (gpus, target.experts > 0), (1, False)]:
+            if backend == "sglang" and tensor < gpus:  # it cannot capture in a pipeline
+                continue
             keys = {
                 "tensor_parallel": tensor,
                 "pipeline_parallel": gpus // tensor,
                 "expert_parallel": is_expert,
             }
             with suppress(UserError):  # the target has no such plan
-                if estimate_engine(setting, EngineSection(**keys)).peak <= usable:
+                if estimate_engine(setting, EngineSection(backend=backend, **keys)).peak <= usable:
                     return keys
     return None
 

@@ -34,7 +34,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
                 raise
             notes.append(f"The engine's memory is not counted, since {error}")
     if engine and recipe.engine.backend != "transformers":
-        notes.append("The engine splits the target as transformers does. Its KV cache takes what is left.")
+        notes.append("The engine splits dense weights as transformers does, and experts evenly.")
     if setting.target.quantisation and machine.gpus:
         notes.append("The target stays quantised. A GPU that lacks the kernels for that holds it in 16 bits.")
     is_engine_short = engine is not None and engine.peak > machine.usable

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.distributed import DistributedConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from draftsmith.cli import main
@@ -30,6 +31,9 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 # Billions of parameters, to the digits of each model card. Qwen3.5's 35 include a vision tower.
 PUBLISHED = {"qwen3-8b": "8.2", "llama-3.1-8b": "8.03", "qwen3-30b-a3b": "30.5", "gpt-oss-20b": "20.9"}
 PUBLISHED |= {"deepseek-v3": "671", "qwen3.5-35b-a3b": "35"}
+splits_experts = pytest.mark.skipif(
+    not hasattr(DistributedConfig, "ep_size"), reason="this version of transformers cannot split experts"
+)
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +174,16 @@ def test_the_named_change_makes_it_fit(plan, arguments, named):
     assert plan(*arguments, *followed(result["remedy"]))["fits"]
 
 
+@splits_experts
+def test_serving_engines_split_experts_unasked_and_sglang_gets_no_pipeline(plan, configs):
+    arguments = [f"target.model={configs / '671b'}", "--gpus=64"]
+    served = plan(*arguments, "engine.backend=vllm", "engine.tensor_parallel=8", "engine.pipeline_parallel=2")
+    assert served["fits"] and served["engine_memory"]["experts"] == pytest.approx(654e9 / 16, rel=0.1)
+    remedy = plan(*arguments, "engine.backend=sglang")["remedy"]
+    assert "tensor_parallel=16" in remedy and "pipeline" not in remedy
+
+
+@splits_experts
 def test_deepseek_v3_on_64_gpus(plan, configs):
     arguments = [f"target.model={configs / '671b'}", "--gpus=64"]
     local = plan(*arguments)
