@@ -31,7 +31,8 @@ def _listeners() -> Iterator[socket.socket]:
     """Each is only borrowed, until the next."""
     for path in Path("/proc/self/fd").iterdir():
         with suppress(OSError):  # not a socket, or closed since
-            each = socket.socket(fileno=int(path.name))
+            # Told that it is non-blocking, Python applies no default timeout, which would change its mode.
+            each = socket.socket(type=socket.SOCK_NONBLOCK, fileno=int(path.name))
             try:
                 is_tcp = each.family in (socket.AF_INET, socket.AF_INET6)
                 if is_tcp and each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
