@@ -5,6 +5,7 @@ import mmap
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
         memory = spare.get_nowait()
     except Empty:
         memory = mmap.mmap(-1, 1 << size.bit_length(), mmap.MAP_PRIVATE)
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8, size)
     weakref.finalize(array, spare.put, memory)
     return torch.from_numpy(array).view(dtype).view(shape)
