@@ -10,7 +10,6 @@ only the ratios mean anything.
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import threading
@@ -46,7 +45,7 @@ from draftsmith.train.capture import capture
 from draftsmith.train.run import train
 from tests import tiny
 
-ROWS, DOCUMENTS, PACKS, ROUNDS = 1024, 8, 10, 5
+ROWS, DOCUMENTS, PACKS, ROUNDS = 1024, 8, 10, 9
 CPU = torch.device("cpu")
 
 
@@ -61,20 +60,20 @@ def make_recipe(folder: Path, samples: int, rows: int, **shape: int) -> Recipe:
     )
 
 
-def compare(
-    name: str, size: int, sides: dict[str, Callable[[], object]], reset: Callable = lambda: None
-) -> None:
-    rates: dict[str, list[float]] = {side: [] for side in sides}
-    for _ in range(ROUNDS + 1):  # the first warms up
-        for side, run in sides.items():
-            reset()
-            start = time.perf_counter()
-            run()
-            rates[side].append(size / (time.perf_counter() - start) / 1e9)
-    medians = {side: statistics.median(each[1:]) for side, each in rates.items()}
-    ours = medians.pop("ours")
-    for side, rate in medians.items():
-        print(f"{name}: ours {ours:.2f} GB/s, {side} {rate:.2f} GB/s: {ours / rate:.0%}", flush=True)
+def compare(name: str, size: int, base: Callable, ours: Callable, reset: Callable = lambda: None) -> None:
+    def rate(run: Callable) -> float:
+        reset()
+        start = time.perf_counter()
+        run()
+        return size / (time.perf_counter() - start) / 1e9
+
+    rounds = np.array([[rate(base), rate(ours)] for _ in range(ROUNDS + 1)])[1:]  # the first warms up
+    (theirs, own), ratios = np.median(rounds, 0), rounds[:, 1] / rounds[:, 0]
+    print(
+        f"{name}: {own:.2f} against {theirs:.2f} GB/s, {np.median(ratios):.0%} "
+        f"(rounds from {ratios.min():.0%} to {ratios.max():.0%})",
+        flush=True,
+    )
 
 
 def read_all(source, packs) -> None:
@@ -105,8 +104,6 @@ def replay(settings, layout, port: int) -> None:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             ticket = body["kv_transfer_params"]["draftsmith"]
             with lock:  # Mooncake is fastest with one transfer at a time
-                if ticket.get("copies"):
-                    staged.copy_(states.transpose(0, 1).flatten().view(torch.uint8))
                 if "bare" in ticket:
                     writer.store.put(dict(zip(ticket["bare"], planes, strict=True)), ticket["segment"])
                 else:
@@ -129,29 +126,24 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
         store, replicas = Store(link, sizes.segment), Replicas("transformers", [url], 60)
         source = StreamSource(store, replicas, layout, sizes, load_ends(recipe.target, CPU), Board(), True)
         received = store.new_buffer(pack_bytes, CPU)
-        planes, kept = received.chunk(DOCUMENTS * layout.slots), torch.zeros_like(received)
+        planes = received.chunk(DOCUMENTS * layout.slots)
 
-        def bare(copies: bool) -> None:
-            """With `copies`, states also go into the registered buffer, and out of the other one."""
+        def bare(_: object) -> None:
+            """From one registered buffer to another, with no copy into the first or out of the second."""
             keys = [uuid.uuid4().hex for _ in planes]
-            replicas.ask(
-                replicas.all[0], [], {"bare": keys, "copies": copies, "segment": store.segment}
-            ).result()
-            lengths = [plane.nbytes for plane in planes]
-            assert (
-                store.client.batch_get_into(keys, [plane.data_ptr() for plane in planes], lengths) == lengths
-            )
+            replicas.ask(replicas.all[0], [], {"bare": keys, "segment": store.segment}).result()
+            pointers, lengths = [plane.data_ptr() for plane in planes], [plane.nbytes for plane in planes]
+            assert store.client.batch_get_into(keys, pointers, lengths) == lengths
             store.client.batch_remove(keys, True)
-            if copies:
-                kept.copy_(received)
 
+        packs = 2 * packs  # so that filling and draining the window is a small part of a round
         with ThreadPoolExecutor(WINDOW) as pool, closing(store), closing(source):
-            sides = {
-                "bare Mooncake": lambda: list(pool.map(bare, [False] * PACKS)),
-                "bare with two plain copies": lambda: list(pool.map(bare, [True] * PACKS)),
-                "ours": lambda: read_all(source, packs),
-            }
-            compare(f"Engine to trainer over {link.protocol}", PACKS * pack_bytes, sides)
+            compare(
+                f"Engine to trainer over {link.protocol}, against bare Mooncake",
+                len(packs) * pack_bytes,
+                lambda: list(pool.map(bare, packs)),
+                lambda: read_all(source, packs),
+            )
         engine.kill()
 
 
@@ -179,12 +171,9 @@ def cache(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
             unmap()
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-        sides = {
-            "plain read": lambda: list(pool.map(plain, range(PACKS))),
-            "ours": lambda: read_all(source, packs),
-        }
-        compare("Cache in the page cache", PACKS * states.nbytes, sides, unmap)
-        compare("Cache on disk", PACKS * states.nbytes, sides, evict)
+        sides = (lambda: list(pool.map(plain, range(PACKS))), lambda: read_all(source, packs))
+        compare("Cache in the page cache, against a plain read", PACKS * states.nbytes, *sides, unmap)
+        compare("Cache on disk, against a plain read", PACKS * states.nbytes, *sides, evict)
 
 
 def waiting(folder: Path) -> None:
