@@ -45,7 +45,10 @@ def speculators_step(
     }
     inputs = {name: torch.as_tensor(array, device=device)[None] for name, array in arrays.items()}
     inputs |= {"hidden_states": features.aux[None], "verifier_last_hidden_states": features.final[None]}
-    inputs["loss_config"] = resolve_loss_config(LOSSES[config.algorithm], "fused" if is_gpu else "eager")
+    kind = "fused" if is_gpu else "eager"
+    inputs["loss_config"] = resolve_loss_config(LOSSES[config.algorithm], kind)
+    if config.algorithm in ("dflash2", "dspark"):
+        inputs["tv_loss_fn"] = resolve_loss_config("tv", kind)["tv"][0]
     is_eagle3 = config.algorithm == "eagle3"
     inputs |= {"ttt_steps": config.depth} if is_eagle3 else {"max_anchors": workload.anchors * at_once}
     passes = workload.packs_per_step * workload.documents // at_once

@@ -128,6 +128,6 @@ def _drop_lines_after(path: Path, step: int) -> None:
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value, 1):
-            yield from _flatten(item, f"{name}/{key}" if name else key)
+            yield from _flatten(item, f"{name}/{key}" if name else str(key))
     elif value is not None:
         yield name, value

@@ -72,8 +72,8 @@ def import_mooncake() -> Any:
         from mooncake import store
     except ImportError as error:
         raise UserError(
-            f"Mooncake cannot be loaded: {error}. Run `pip install 'draftsmith[mooncake]'` (or "
-            "mooncake-cuda13, or mooncake-cpu) and "
+            f"Mooncake cannot be loaded: {error}. Run `pip install mooncake-transfer-engine` (with the "
+            "suffix -cuda13 for CUDA 13, or -non-cuda without a GPU) and "
             "`apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4`."
         ) from None
     return store
