@@ -16,6 +16,7 @@ from rich.progress import Progress
 from draftsmith.data.rows import UnusableRow
 from draftsmith.data.sources import read_rows
 from draftsmith.data.template import load_template
+from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.engines.conversation import Conversation, Reasons, Turn, outline, parse_chat
 from draftsmith.engines.generate import generate
 from draftsmith.engines.regenerated_file import RegeneratedFile, open_regenerated
@@ -36,6 +37,8 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     job = _Job(recipe)
     # A first pass refuses unreadable sources before anything is written, and sizes the progress bar.
     total = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
+    if recipe.data.regenerate and recipe.data.validation:
+        _check_validation(recipe)
     path = recipe.regenerated_file
     with open_regenerated(path, job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
@@ -68,6 +71,16 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
         )
     reasons = {"dropped": dict(job.dropped), "shortened": dict(job.shortened)}
     return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
+
+
+def _check_validation(recipe: Recipe) -> None:
+    """Training would refuse it too, but only after all the answers have been generated."""
+    rows = map(RowTokeniser(recipe), read_rows(recipe.data.validation))
+    if not any(row.samples for row in rows):
+        raise UserError(
+            "No row of data.validation has a usable answer, and only data.train is regenerated. "
+            "Remove data.validation to hold out some regenerated chats."
+        )
 
 
 class _Job:

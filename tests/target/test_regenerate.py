@@ -172,3 +172,13 @@ def test_output_among_the_inputs_is_refused(make, tmp_path, source, output):
     with pytest.raises(UserError, match="both input"):
         regenerate(recipe)
     assert [len(path.read_text().splitlines()) for path in tmp_path.rglob("*.jsonl")] == [10]
+
+
+def test_validation_without_answers_is_refused_before_anything_is_generated(make, tmp_path):
+    (tmp_path / "held.jsonl").write_text('{"prompt": "Why?"}\n')
+    recipe = make(PROMPTS[:1], data={"regenerate": True, "validation": str(tmp_path / "held.jsonl")})
+    with pytest.raises(UserError, match=r"data\.validation has a usable answer"):
+        regenerate(recipe)
+    assert not recipe.regenerated_file.exists()
+    (tmp_path / "held.jsonl").write_text('{"prompt": "Why?", "response": "Because."}\n')
+    assert regenerate(recipe)["generated"] == 1

@@ -100,7 +100,7 @@ def _check(recipe: Recipe, board: Board) -> None:
 
 def serve(recipe: Recipe, spec: CaptureSpec) -> None:
     """Run this node's engines, and a master unless one is given, until told to stop."""
-    section, longest = recipe.engine, recipe.data.max_length
+    section, longest = recipe.engine, min(recipe.data.max_length, spec.target.max_positions)
     if section.backend not in BACKENDS:
         raise UserError(f"--serve needs engine.backend to be one of {', '.join(BACKENDS)}.")
     is_rank = "WORLD_SIZE" in os.environ
