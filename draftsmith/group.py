@@ -38,7 +38,10 @@ class Group:
             return []
         if len(tensor) % self.size:
             return [dist.all_reduce(tensor, group=self.handle, async_op=True)]
-        return [dist.reduce_scatter_tensor(self.own(tensor), tensor, group=self.handle, async_op=True)]
+        reduce_scatter = getattr(
+            dist, "reduce_scatter_single", dist.reduce_scatter_tensor
+        )  # renamed after 2.11
+        return [reduce_scatter(self.own(tensor), tensor, group=self.handle, async_op=True)]
 
     def share_rows(self, tensor: Tensor) -> None:
         """Give every rank the rows of all."""
@@ -46,7 +49,8 @@ class Group:
             return
         missing = -len(tensor) % self.size
         whole = F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor
-        dist.all_gather_into_tensor(whole, self.own(whole).clone(), group=self.handle)
+        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        all_gather(whole, self.own(whole).clone(), group=self.handle)
         if missing:
             tensor.copy_(whole[: len(tensor)])
 

@@ -70,6 +70,12 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     recipe, section = job.recipe, job.recipe.train
     schedule, steps = job.schedule(corpus)
     section.tokens_per_step = schedule.tokens_per_step
+    if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
+        logger.warning(
+            "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "
+            "train.tokens_per_step from %d, or use fewer.",
+            *(samples, world.data.size, schedule.tokens_per_step),
+        )
     checkpoints = Checkpoints(
         recipe.output_dir / "checkpoints", job.identity(corpus), section.keep_checkpoints, world
     )
@@ -81,9 +87,8 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)
-    with open_source(
-        recipe, CaptureSpec(job.target, job.config.aux_layers), corpus, world.device, needs_final
-    ) as source:
+    spec = CaptureSpec(job.target, job.config.aux_layers)
+    with open_source(recipe, spec, corpus, world.device, needs_final) as source:
         draft = _start(job, source.teacher, corpus)
         untrained = draft.state_dict(keep_vars=True).items()
         frozen = {name: tensor.detach().cpu() for name, tensor in untrained if not tensor.requires_grad}
@@ -120,10 +125,8 @@ def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
 
 
 def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: int, tokens: int) -> None:
-    folder, facts = (
-        job.recipe.output_dir / "draft",
-        {"Steps": steps, "Tokens of training data": f"{tokens:,}"},
-    )
+    folder = job.recipe.output_dir / "draft"
+    facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
     # Untrained weights leave as they came, so that import and export lose no bit.
     dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(folder, config, tensors, job.target, facts, dtype)

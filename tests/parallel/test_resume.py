@@ -131,3 +131,8 @@ def test_when_torchrun_itself_is_killed_the_ranks_save_and_exit(recipe):
             time.sleep(0.05)
         survivors = [rank.kill() for rank in ranks if not launch.is_gone(rank)]
     assert not survivors and f"Saved step {metrics_of(run)[-1]['step']}." in log.read_text()
+
+
+def test_a_step_too_small_for_the_ranks_trains_and_is_reported(recipe):
+    run = train(2, recipe, "idle", "train.tokens_per_step=1", "train.max_steps=2")
+    assert "some will idle" in run.with_suffix(".log").read_text() and metrics_of(run)[-1]["step"] == 2
