@@ -9,6 +9,7 @@ import json
 import mmap
 import pickle
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,15 +39,15 @@ class Stored:
     scales: Tensor | None = None  # [rows, 1], which FP8 states are yet to be multiplied by
 
 
-class PeerCache:
+class PeerCache(ABC):
     is_normed = True  # the final state
     aux_layers: list[int] | None = None  # where the cache records them
 
     def __init__(self, folder: Path, files: list[Path], count: int) -> None:
         self.folder, self.files, self.count = folder, files, count
 
-    def _read(self, index: int) -> Stored:
-        raise NotImplementedError
+    @abstractmethod
+    def _read(self, index: int) -> Stored: ...
 
     def _place(self, index: int) -> Path:
         return self.files[index]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers.distributed import DistributedConfig
 
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.memory import Setting
@@ -50,6 +51,8 @@ ENGINES = {
         "tensor and pipeline": ("tied", 2, 2, False),
     },
 }
+if not hasattr(DistributedConfig, "ep_size"):  # an older transformers splits a target in only two ways
+    ENGINES = {2: {name: ENGINES[2][name] for name in ("tensor only", "pipeline")}, 4: {}}
 STATE = ("weights", "gradients", "masters", "moments")
 
 pytestmark = pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs four GPUs, or none")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import groupby
@@ -25,7 +26,7 @@ from draftsmith.spec import CaptureSpec
 LARGE_RECORD = 4 << 20  # bytes; read whole, it comes fastest by page faults, and little else comes with it
 
 
-class _Prefetching:
+class _Prefetching(ABC):
     def __init__(self, ends: Ends) -> None:
         self.teacher, self.device = ends.teacher, ends.teacher.head.device
         self._prefetcher = Prefetcher(PACKS_AHEAD, self.device)
@@ -33,8 +34,8 @@ class _Prefetching:
     def request(self, request: Request) -> Callable[[], Features]:
         return self._prefetcher.submit(partial(self.read, request))
 
-    def read(self, request: Request) -> Features:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, request: Request) -> Features: ...
 
     def close(self) -> None:
         self._prefetcher.close()
