@@ -1,6 +1,5 @@
 """The file of regenerated chats. Each row says which chat it answers and how, so the file is its own log."""
 
-import fcntl
 import glob
 import hashlib
 import json
@@ -10,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
 
 from draftsmith.errors import UserError
 
@@ -103,14 +104,14 @@ def open_regenerated(path: Path, settings: dict[str, Any], inputs: list[str]) ->
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _refuse_input(path, inputs)
-        with path.with_name(f".{path.name}.lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                logger.info("Waiting for another process that is writing %s", path)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            with path.open("a+b") as file:
-                yield RegeneratedFile(path, file, settings)
+        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            logger.info("Waiting for another process that is writing %s", path)
+            held = lock.acquire()
+        with held, path.open("a+b") as file:
+            yield RegeneratedFile(path, file, settings)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}. The same command resumes.") from None
 
