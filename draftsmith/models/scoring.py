@@ -50,10 +50,12 @@ class Scorer:
         self.needs_teacher = needs_teacher(draft, objective)
         teacher, device = draft.teacher, draft.teacher.head.device
         self.draft_ids = torch.arange(draft.config.vocab_size, device=device)
+        self.kept_teacher = None  # serves losses that ignore the pruned tokens
         if self.kept is not None:
-            bias = None if teacher.bias is None else teacher.bias[self.kept]
-            self.kept_teacher = replace(teacher, head=teacher.head[self.kept], bias=bias)
             self.draft_ids.fill_(-1)[self.kept] = torch.arange(len(self.kept), device=device)
+            if self.needs_teacher and not self.with_overlap:
+                bias = None if teacher.bias is None else teacher.bias[self.kept]
+                self.kept_teacher = replace(teacher, head=teacher.head[self.kept], bias=bias)
 
     def score(
         self,
@@ -113,7 +115,7 @@ class Scorer:
     def _teach(self, final: Tensor, is_training: bool) -> tuple[Lesson | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's
         vocabulary are computed only when something depends on them."""
-        if self.kept is not None and is_training and not self.with_overlap:
+        if self.kept_teacher is not None and is_training:
             return make_lesson(self.kept_teacher.logits(final), None), None
         logits = self.draft.teacher.logits(final)
         choices = None if is_training else argmax(logits)
