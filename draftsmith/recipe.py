@@ -122,7 +122,11 @@ class RegenerateSection(Section):
     top_k: PositiveInt | None = None
     """Sample from this many tokens at most."""
     batch_size: PositiveInt = 128
-    """Most answers to generate at once."""
+    """Most answers to generate at once, on each GPU or server."""
+    urls: Sources = []
+    """OpenAI-compatible servers that answer for the target, such as `http://127.0.0.1:8000/v1`."""
+    served_model: str | None = None
+    """The target's name on those servers. Unset: the one that they list."""
 
 
 class EngineSection(Section):
