@@ -11,9 +11,11 @@ from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, evaluate
-from draftsmith.models.formats import load_draft, read_draft
+from draftsmith.models.formats import load_draft, read_draft, serve_commands
+from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import TargetSection
+from draftsmith.report import identify_draft
 from draftsmith.spec import default_device, read_target
 
 
@@ -31,11 +33,25 @@ def evaluate_files(
     template = load_template(target, chat_template, template_options)
     info = read_target(target)
     checkpoint = read_draft(draft, info)
+    draft_id = identify_draft(draft)  # now, since a run may export again before this ends
     config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
     check_config(config)
     if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
         raise UserError(f"--min-confidence needs DSpark's confidence head, and {draft} has none. Remove it.")
-    model = load_target(target, default_device())
     dtype = torch.bfloat16 if info.dtype == torch.float16 else info.dtype  # block drafts overflow in float16
-    drafter = load_draft(replace(checkpoint, config=config), model.teacher, dtype)
-    return evaluate(model, drafter, template, chats, options)
+    try:
+        model = load_target(target, default_device())
+        drafter = load_draft(replace(checkpoint, config=config), model.teacher, dtype)
+        result = evaluate(model, drafter, template, chats, options)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. `eval` holds the target, the draft and one chat on one GPU. Free it "
+            "of other jobs, use --dtype bfloat16, shorter prompts or a lower --max-new-tokens, or measure "
+            f"in a serving engine with `draftsmith bench`.\n{error}"
+        ) from None
+    commands = serve_commands(draft, checkpoint.config, info)
+    return (
+        {"target": target.model, "draft": draft, "draft_id": draft_id}
+        | result
+        | {"serve_commands": {ENGINE_NAMES[engine]: command for engine, command in commands.items()}}
+    )

@@ -1,28 +1,49 @@
 """Prompts to evaluate on, from any file that training could read."""
 
 import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
 
 from draftsmith.data.rows import Chat, UnusableRow
-from draftsmith.data.sources import read_rows
+from draftsmith.data.sources import Row, read_rows
 from draftsmith.engines.conversation import Reasons, parse_chat
 from draftsmith.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
-def read_prompts(sources: list[str], limit: int | None = None) -> list[Chat]:
+@dataclass(frozen=True)
+class Prompt(Chat):
+    category: str = ""
+
+
+def read_prompts(sources: list[str], limit: int | None = None) -> list[Prompt]:
     """The first `limit` chats. Any answers that they hold only mark where the target's own will go."""
-    chats: list[Chat] = []
+    found: list[tuple[Chat, str, str]] = []
     skipped = Reasons()
     for row in read_rows(sources):
-        if len(chats) == limit:
+        if len(found) == limit:
             break
         try:
-            chats.append(parse_chat(row.value))
+            found.append((parse_chat(row.value), _category(row), row.source))
         except UnusableRow as error:
             skipped.add(f"{row.source}:{row.number}", error)
-    if not chats:
+    if not found:
         raise UserError("\n  ".join([f"No prompt was found in {', '.join(sources)}.", *skipped.lines()]))
     for line in skipped.lines():
         logger.warning("Skipped %s", line)
-    return chats
+    names = _short_names({source for _, _, source in found})
+    return [Prompt(**vars(chat), category=category or names[source]) for chat, category, source in found]
+
+
+def _category(row: Row) -> str:
+    value = row.value.get("category") if isinstance(row.value, dict) else None
+    parts = value if isinstance(value, list) else [value]
+    return " ".join(", ".join(str(part) for part in parts if part is not None).split())
+
+
+def _short_names(sources: set[str]) -> dict[str, str]:
+    """File names, except where two files share one."""
+    counts = Counter(Path(source).name for source in sources)
+    return {source: Path(source).name if counts[Path(source).name] == 1 else source for source in sources}

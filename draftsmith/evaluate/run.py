@@ -3,23 +3,27 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
-from draftsmith.data.rows import Chat, UnusableRow
+from draftsmith.data.rows import UnusableRow
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.conversation import Conversation, Reasons, outline
 from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.target import Target
-from draftsmith.errors import UserError
+from draftsmith.errors import UserError, printable
+from draftsmith.evaluate import breakdown
+from draftsmith.evaluate.breakdown import Trial
 from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
+from draftsmith.evaluate.prompts import Prompt
 from draftsmith.recipe import Fraction, Section
+from draftsmith.report import pieces
 
 WARM_UP_TOKENS = 8
 
@@ -45,26 +49,16 @@ class EvalOptions(Section):
     """Fixes what is sampled."""
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One turn of one chat."""
-
-    prompt: list[int]
-    speculative: Decoded
-    seconds: float
-    plain: Decoded | None = None
-    plain_seconds: float = 0.0
-
-
 def evaluate(
-    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Chat], options: EvalOptions
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> dict[str, Any]:
     trials = list(run_trials(target, draft, template, prompts, options))
-    return summarise(trials, draft.config.depth, options)
+    result = summarise(trials, draft.config.depth, options)
+    return result | {"sample": breakdown.sample_answer(trials, template, result["acceptance_length"])}
 
 
 def run_trials(
-    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Chat], options: EvalOptions
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> Iterator[Trial]:
     """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
     sampling = Sampling(options.temperature, options.top_k, options.top_p)
@@ -97,7 +91,8 @@ def run_trials(
             runs = {p is draft: timed(p, turn.prompt, turn.max_new_tokens, count) for p in order}
             conversation.add_answer(runs[True][0].tokens)
             count += 1
-            yield Trial(turn.prompt, *runs[True], *runs.get(False, (None, 0.0)))
+            question = conversation.messages[-2]["content"]
+            yield Trial(turn.prompt, *runs[True], *runs.get(False, (None, 0.0)), chat.category, question)
     if not count:
         raise UserError("\n  ".join(["None of the prompts can be answered.", *skipped.lines()]))
     for line in skipped.lines():
@@ -108,10 +103,16 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
     accepted = [count for trial in trials for count in trial.speculative.accepted]
     rounds = max(len(accepted), 1)
     tokens = sum(len(trial.speculative.tokens) for trial in trials)
+    by_context = breakdown.by_context(trials)
     result = {
         "acceptance_length": 1 + sum(accepted) / rounds,
         # The share of all rounds that got this far, as vLLM reports it.
         "acceptance_per_position": [sum(count > s for count in accepted) / rounds for s in range(depth)],
+        "acceptance_by_category": breakdown.by_category(trials),
+        "acceptance_by_context": by_context,
+        "longest_context": max(len(trial.prompt) + len(trial.speculative.tokens) for trial in trials),
+        "warnings": breakdown.context_warnings(by_context),
+        "temperature": options.temperature,
         "answers": len(trials),
         "tokens": tokens,
         "rounds": len(accepted),
@@ -148,7 +149,31 @@ def print_result(result: dict[str, Any]) -> None:
         table.add_row(name, value)
     console = Console(highlight=False)
     console.print(table)
+    for title, key in (("Category", "acceptance_by_category"), ("Context tokens", "acceptance_by_context")):
+        console.print("", _groups_table(title, result[key]))
+    if sample := result.get("sample"):
+        console.print("\nA typical answer, with accepted drafts in ⟦brackets⟧:", _marked(sample))
     if result.get("identical", result["answers"]) < result["answers"]:
         console.print(
             "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."
         )
+    for warning in result["warnings"]:
+        console.print(f"Warning: {warning}")
+
+
+def _groups_table(title: str, groups: list[breakdown.Group]) -> Table:
+    table = Table(
+        title, Column("Acceptance length", justify="right"), Column("Rounds", justify="right"), box=None
+    )
+    for group in groups:
+        table.add_row(
+            Text(printable(group["name"])), f"{group['acceptance_length']:.2f}", f"{group['rounds']:,}"
+        )
+    return table
+
+
+def _marked(sample: dict[str, str]) -> Text:
+    text = Text()
+    for piece, is_accepted in pieces(sample):
+        text.append(printable(f"⟦{piece}⟧" if is_accepted else piece), "green" if is_accepted else None)
+    return text

@@ -1,0 +1,125 @@
+"""Where a draft does well and badly: by category, by context length, and character by character."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import regex
+
+from draftsmith.data.template import ChatTemplate
+from draftsmith.evaluate.decode import Decoded
+
+MOST_CATEGORIES = 20
+LONGEST_NAME = 80
+SHORTEST_CONTEXT = 128  # the end of the first range; each later one doubles
+LONG_CONTEXT, LEAST_ROUNDS, LEAST_KEPT_SHARE = 1024, 50, 0.75
+SAMPLE_TOKENS, SAMPLE_PROMPT_CHARACTERS = 256, 600
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One turn of one chat."""
+
+    prompt: list[int]
+    speculative: Decoded
+    seconds: float
+    plain: Decoded | None = None
+    plain_seconds: float = 0.0
+    category: str = ""
+    question: str = ""  # the last message before the answer
+
+
+def by_category(trials: Sequence[Trial]) -> list[Group]:
+    """Best first. Past MOST_CATEGORIES, those with the fewest rounds are pooled at the end."""
+    accepted: dict[str, list[int]] = defaultdict(list)
+    for trial in trials:
+        accepted[trial.category] += trial.speculative.accepted
+    names = sorted((name for name in accepted if accepted[name]), key=lambda name: -len(accepted[name]))
+    shown = len(names) if len(names) <= MOST_CATEGORIES else MOST_CATEGORIES - 1
+    groups = [_group(_cut(name, LONGEST_NAME), accepted[name]) for name in names[:shown]]
+    groups.sort(key=lambda group: -group["acceptance_length"])
+    if rest := names[shown:]:
+        groups.append(_group(f"({len(rest):,} others)", [count for name in rest for count in accepted[name]]))
+    return groups
+
+
+def by_context(trials: Sequence[Trial]) -> list[Group]:
+    """A round's context is the prompt and the answer so far."""
+    accepted: dict[int, list[int]] = defaultdict(list)
+    for trial in trials:
+        context = len(trial.prompt) + 1
+        for count in trial.speculative.accepted:
+            accepted[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(count)
+            context += count + 1
+    return [_group(f"up to {end:,}", accepted[end]) | {"up_to": end} for end in sorted(accepted)]
+
+
+def context_warnings(groups: list[Group]) -> list[str]:
+    """A draft that was trained on short samples can fail on long ones."""
+    measured = [group for group in groups if group["rounds"] >= LEAST_ROUNDS]
+    if len(measured) < 2 or measured[-1]["up_to"] <= LONG_CONTEXT:
+        return []
+    short, long = measured[0], measured[-1]
+    if long["acceptance_length"] - 1 >= LEAST_KEPT_SHARE * (short["acceptance_length"] - 1):
+        return []
+    return [
+        f"Acceptance length falls from {short['acceptance_length']:.2f} in contexts of {short['name']} "
+        f"tokens to {long['acceptance_length']:.2f} in those of {long['name']}. Train on chats as long as "
+        "yours, with data.max_length to match."
+    ]
+
+
+def sample_answer(
+    trials: Sequence[Trial], template: ChatTemplate, acceptance_length: float
+) -> dict[str, str]:
+    """The answer nearest the mean acceptance. `accepted` has a ^ for each character that was drafted."""
+    trial = min(
+        [trial for trial in trials if trial.speculative.accepted] or trials,
+        key=lambda trial: abs(1 + fmean(trial.speculative.accepted or [0]) - acceptance_length),
+    )
+    tokens = [token for token in trial.speculative.tokens if token not in template.stop_ids]  # only the last
+    drafted = [False, *(s < count for count in trial.speculative.accepted for s in range(count + 1))]
+    text, marks = mark_characters(template.tokenizer, tokens[:SAMPLE_TOKENS], drafted)
+    ellipsis = "…" * (len(tokens) > SAMPLE_TOKENS)
+    return {
+        "prompt": _cut(trial.question, SAMPLE_PROMPT_CHARACTERS),
+        "answer": text + ellipsis,
+        "accepted": "".join("^" if mark else "." for mark in marks) + "." * len(ellipsis),
+    }
+
+
+def mark_characters(tokenizer: Any, tokens: list[int], drafted: Iterable[bool]) -> tuple[str, list[bool]]:
+    """The text, and for each character whether every token with a part in it was drafted."""
+
+    def decode(count: int) -> str:
+        return tokenizer.decode(tokens[:count], clean_up_tokenization_spaces=False)
+
+    text, start = decode(len(tokens)), 0
+    marks = [True] * len(text)
+    for count, is_drafted in zip(range(1, len(tokens) + 1), drafted, strict=False):
+        so_far = decode(count)
+        end = start
+        while end < min(len(so_far), len(text)) and so_far[end] == text[end]:
+            end += 1
+        ends_within_character = not text.startswith(so_far)
+        if not is_drafted:
+            for index in range(start, min(end + ends_within_character, len(text))):
+                marks[index] = False
+        start = end
+    for cluster in regex.finditer(r"\X", text):  # a letter stays with its accents, and an emoji whole
+        marks[cluster.start() : cluster.end()] = [all(marks[cluster.start() : cluster.end()])] * len(
+            cluster[0]
+        )
+    return text, marks
+
+
+def _group(name: str, accepted: list[int]) -> Group:
+    return {"name": name, "acceptance_length": 1 + fmean(accepted), "rounds": len(accepted)}
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2 - 1) :]}"

@@ -1,0 +1,83 @@
+"""`metrics.jsonl`, read in one pass into a summary whose size does not depend on the run's length."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+CURVES = ("loss", "acceptance_length")
+MOST_POINTS = 400
+MOST_VALIDATIONS = 60
+
+Point = tuple[float, float]  # step, value
+
+
+class Curve:
+    """At most `limit` points, each the mean of as many logged ones as that takes."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.span = limit, 1
+        self.sums: list[list[float]] = []  # of steps, of values, and their count
+
+    def add(self, step: int, value: float | None) -> None:
+        if value is None or not math.isfinite(value):
+            return
+        if not self.sums or self.sums[-1][2] == self.span:
+            if len(self.sums) == self.limit:
+                pairs = zip(self.sums[::2], self.sums[1::2], strict=True)
+                self.sums = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
+                self.span *= 2
+            self.sums.append([0, 0, 0])
+        last = self.sums[-1]
+        last[:] = last[0] + step, last[1] + value, last[2] + 1
+
+    @property
+    def points(self) -> list[Point]:
+        return [(steps / count, values / count) for steps, values, count in self.sums]
+
+
+@dataclass
+class History:
+    steps: int = 0
+    tokens: float = 0.0
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by part of a step
+    training: dict[str, Curve] = field(default_factory=lambda: {name: Curve(MOST_POINTS) for name in CURVES})
+    validation: dict[str, Curve] = field(
+        default_factory=lambda: {name: Curve(MOST_VALIDATIONS) for name in CURVES}
+    )
+    before: dict[str, Any] | None = None  # the validation at step 0
+    after: dict[str, Any] | None = None  # the last one since, with its `step`
+
+    def add(self, line: dict[str, Any]) -> None:
+        step = line["step"]
+        if validation := line.get("validation"):
+            for name, curve in self.validation.items():
+                curve.add(step, validation[name])
+            if step:
+                self.after = validation | {"step": step}
+            else:
+                self.before = validation
+        if step > self.steps:
+            for name, curve in self.training.items():
+                curve.add(step, line[name])
+            for part, seconds in line[
+                "seconds_per_step"
+            ].items():  # a mean over the steps since the last line
+                self.seconds[part] += seconds * (step - self.steps)
+                self.tokens += seconds * (step - self.steps) * line["tokens_per_s"]
+            self.steps = step
+
+
+def read_history(path: Path) -> History | None:
+    if not path.is_file():
+        return None
+    history = History()
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                history.add(json.loads(line))
+            except (ValueError, LookupError, TypeError):  # such as a line that a run is still writing
+                continue
+    return history

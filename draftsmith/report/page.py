@@ -1,0 +1,98 @@
+"""Gather what a folder holds, and fill in the page."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from draftsmith.errors import printable
+from draftsmith.report import files, verdict
+from draftsmith.report.charts import chart
+from draftsmith.report.files import Result
+from draftsmith.report.history import read_history
+
+RESULTS = ("eval", "bench")
+
+
+def save_result(folder: Path, name: str, result: Result) -> Path:
+    """Store the result of `eval` or `bench` as `<name>.json`, and return the rewritten page."""
+    files.check_folder(folder, name)
+    files.write_result(folder, name, result)
+    return write_report(folder)
+
+
+def write_report(folder: Path) -> Path:
+    files.check_folder(folder)
+    environment = Environment(
+        loader=PackageLoader("draftsmith.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces)
+    files.write_whole(folder / files.PAGE, environment.get_template("page.html").render(_gather(folder)))
+    return folder / files.PAGE
+
+
+def _gather(folder: Path) -> dict[str, Any]:
+    recipe = files.read_recipe(folder)
+    stored = {name: result for name in RESULTS if (result := files.read_result(folder, name))}
+    # The page is about the run's export. Elsewhere, it is about the draft that was measured last.
+    if recipe:
+        target, draft = recipe["target"]["model"], str(folder / "draft")
+        draft_id = files.identify_draft(draft) if stored else None
+    elif stored:
+        newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
+        target, draft, draft_id = newest["target"], newest["draft"], newest["draftsmith"]["draft_id"]
+    else:
+        target, draft, draft_id = "MODEL", "DRAFT", None
+    current = {
+        name: result for name, result in stored.items() if result["draftsmith"]["draft_id"] == draft_id
+    }
+    evaluation, bench = current.get("eval"), current.get("bench")
+    loads = verdict.loads(bench) if bench else []
+    serve_commands = files.read_serve_commands(folder / "draft") if recipe else {}
+    for result in current.values():  # `bench` comes last, since its commands hold what it found best
+        serve_commands |= result.get("serve_commands", {})
+    return {
+        "target": target,
+        "draft": draft,
+        "recipe": recipe,
+        "history": read_history(folder / "metrics.jsonl") if recipe else None,
+        "evaluation": evaluation,
+        "bench": bench,
+        "loads": loads,
+        "verdict": verdict.verdict(loads),
+        "stale": stored.keys() - current.keys(),
+        "unreadable": {name for name in RESULTS if (folder / f"{name}.json").exists()} - stored.keys(),
+        "commands": {name: _command(name, target, draft, recipe) for name in RESULTS},
+        "serve_commands": serve_commands,
+    }
+
+
+def _command(name: str, target: str, draft: str, recipe: dict[str, Any] | None) -> str:
+    words = ["draftsmith", name, "--target", target, "--draft", draft, "--prompts", "held-out.jsonl"]
+    if name == "bench":
+        words += ["--engine", "vllm"]
+    if recipe and recipe["data"]["chat_template"]:
+        words += ["--chat-template", recipe["data"]["chat_template"]]
+    if recipe and recipe["data"]["template_options"]:
+        words += ["--template-options", json.dumps(recipe["data"]["template_options"])]
+    return shlex.join(words)
+
+
+def pieces(sample: dict[str, str]) -> list[tuple[str, bool]]:
+    """The answer in stretches, and whether each was accepted."""
+    stretches = re.finditer(r"(\^+)|[^^]+", sample["accepted"])
+    return [(sample["answer"][found.start() : found.end()], bool(found[1])) for found in stretches]
+
+
+def _printable(value: Any) -> Any:
+    """Control characters in users' text would reorder the page, or act when a command is pasted."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

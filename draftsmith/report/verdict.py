@@ -1,0 +1,46 @@
+"""Did serving get faster?"""
+
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+
+from draftsmith.report.files import Result
+
+LEAST_GAIN = 1.03  # less may be noise
+
+
+@dataclass(frozen=True)
+class Load:
+    concurrency: int
+    runs: list[Result]
+    best: Result  # of the runs with the draft, even if none beats the run without
+
+
+def outcome(speedup: float) -> str:
+    shown = round(speedup, 2)
+    return "slower" if shown < 1 else "faster" if shown >= LEAST_GAIN else "same"
+
+
+def loads(bench: Result) -> list[Load]:
+    found = []
+    by_load = itemgetter("concurrency")
+    for concurrency, group in groupby(sorted(bench["runs"], key=by_load), by_load):
+        runs = list(group)
+        if drafted := [run for run in runs if run["draft_tokens"] != 0]:
+            found.append(Load(concurrency, runs, max(drafted, key=itemgetter("speedup"))))
+    return found
+
+
+def verdict(measured: list[Load]) -> tuple[str, str]:
+    """The answer's tone, and the answer."""
+    outcomes = {outcome(load.best["speedup"]) for load in measured}
+    if not outcomes:
+        return "unknown", "Not measured yet."
+    if outcomes == {"faster"}:
+        return "faster", "Yes. Serving is faster with this draft."
+    if "faster" in outcomes:
+        elsewhere = "slower" if "slower" in outcomes else "no faster"
+        return "mixed", f"Only at some loads. At others, serving is {elsewhere} with this draft."
+    if "slower" in outcomes:
+        return "slower", "No. Serving is slower with this draft."
+    return "same", "No. Serving is about as fast with this draft as without."
