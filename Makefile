@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXAMPLES := draftsmith/examples
 
 # Without an NVIDIA driver, take the release that the tests run on rather than the newest.
 TORCH := $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
@@ -14,10 +15,10 @@ $(BIN)/draftsmith: pyproject.toml
 	touch $@
 
 quickstart: $(BIN)/draftsmith
-	$(BIN)/draftsmith regenerate examples/quickstart.yaml
-	$(BIN)/draftsmith train examples/quickstart.yaml
+	$(BIN)/draftsmith regenerate $(EXAMPLES)/quickstart.yaml data.train=$(EXAMPLES)/prompts.jsonl
+	$(BIN)/draftsmith train $(EXAMPLES)/quickstart.yaml data.train=$(EXAMPLES)/prompts.jsonl
 	$(BIN)/draftsmith eval --target HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/quickstart/draft \
-		--prompts examples/test-prompts.jsonl --max-new-tokens 64 --dtype float32
+		--prompts $(EXAMPLES)/test-prompts.jsonl --max-new-tokens 64 --dtype float32
 
 test: $(BIN)/draftsmith
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

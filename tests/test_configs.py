@@ -32,6 +32,7 @@ TARGETS = {
         {"rope_parameters": LLAMA3_ROPE, "max_position_embeddings": 131072},
     ),
 }
+FINE_TUNED = {"my-qwen3-8b": "Qwen/Qwen3-8B"}
 
 
 def resolve(section, model="Qwen/Qwen3-8B", loaded=None, **changes):
@@ -42,11 +43,13 @@ def resolve(section, model="Qwen/Qwen3-8B", loaded=None, **changes):
 
 
 @pytest.mark.parametrize(
-    "path", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*.yaml")]), ids=lambda p: p.stem
+    "path",
+    sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("draftsmith/examples/*.yaml")]),
+    ids=lambda p: p.stem,
 )
 def test_a_shipped_recipe_builds_a_draft_that_both_engines_serve(path):
     recipe = load_recipe(path)
-    model = recipe.target.model
+    model = FINE_TUNED.get(recipe.target.model, recipe.target.model)
     loaded = resolve(DraftSection(algorithm="dflash"), model)[0] if recipe.draft.init_from else None
     config, target = resolve(recipe.draft, model, loaded)
     if loaded:

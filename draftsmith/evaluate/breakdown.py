@@ -60,17 +60,18 @@ def by_context(trials: Sequence[Trial]) -> list[Group]:
 
 def context_warnings(groups: list[Group]) -> list[str]:
     """A draft that was trained on short samples can fail on long ones."""
-    measured = [group for group in groups if group["rounds"] >= LEAST_ROUNDS]
-    if len(measured) < 2 or measured[-1]["up_to"] <= LONG_CONTEXT:
-        return []
-    short, long = measured[0], measured[-1]
-    if long["acceptance_length"] - 1 >= LEAST_KEPT_SHARE * (short["acceptance_length"] - 1):
-        return []
-    return [
-        f"Acceptance length falls from {short['acceptance_length']:.2f} in contexts of {short['name']} "
-        f"tokens to {long['acceptance_length']:.2f} in those of {long['name']}. Train on chats as long as "
-        "yours, with data.max_length to match."
-    ]
+    for index, group in enumerate(groups):
+        rounds = [shorter["rounds"] for shorter in groups[:index]]
+        if group["up_to"] <= LONG_CONTEXT or min(sum(rounds), group["rounds"]) < LEAST_ROUNDS:
+            continue
+        short = fmean([shorter["acceptance_length"] for shorter in groups[:index]], rounds)
+        if group["acceptance_length"] - 1 < LEAST_KEPT_SHARE * (short - 1):
+            return [
+                f"Acceptance length falls from {short:.2f} to {group['acceptance_length']:.2f} in contexts "
+                f"over {group['up_to'] // 2:,} tokens. Train on chats that long, and raise data.max_length "
+                "to match."
+            ]
+    return []
 
 
 def sample_answer(

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.target import load_target
+from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, evaluate
-from draftsmith.models.formats import load_draft, read_draft, serve_commands
+from draftsmith.models.draft import Draft
+from draftsmith.models.formats import Checkpoint, load_draft, read_draft, serve_commands
 from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import TargetSection
@@ -38,10 +39,8 @@ def evaluate_files(
     check_config(config)
     if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
         raise UserError(f"--min-confidence needs DSpark's confidence head, and {draft} has none. Remove it.")
-    dtype = torch.bfloat16 if info.dtype == torch.float16 else info.dtype  # block drafts overflow in float16
     try:
-        model = load_target(target, default_device())
-        drafter = load_draft(replace(checkpoint, config=config), model.teacher, dtype)
+        model, drafter = load_models(target, replace(checkpoint, config=config))
         result = evaluate(model, drafter, template, chats, options)
     except torch.OutOfMemoryError as error:
         raise UserError(
@@ -55,3 +54,9 @@ def evaluate_files(
         | result
         | {"serve_commands": {ENGINE_NAMES[engine]: command for engine, command in commands.items()}}
     )
+
+
+def load_models(target: TargetSection, checkpoint: Checkpoint) -> tuple[Target, Draft]:
+    model = load_target(target, default_device())
+    is_half = model.info.dtype == torch.float16  # in which block drafts overflow
+    return model, load_draft(checkpoint, model.teacher, torch.bfloat16 if is_half else model.info.dtype)

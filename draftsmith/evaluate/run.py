@@ -57,17 +57,30 @@ def evaluate(
     return result | {"sample": breakdown.sample_answer(trials, template, result["acceptance_length"])}
 
 
+def decode_prompt(
+    target: Target,
+    draft: Proposer | None,
+    prompt: list[int],
+    limit: int,
+    stop_ids: set[int],
+    options: EvalOptions,
+    number: int = 0,
+) -> Decoded:
+    """Each `number` draws other samples from the same seed."""
+    sampling = Sampling(options.temperature, options.top_k, options.top_p)
+    generator = torch.Generator(target.device).manual_seed(hash((options.seed, number)))
+    verifier = Verifier(sampling, options.sample_drafts, generator)
+    return decode(target, draft, prompt, verifier, limit, stop_ids, options.min_confidence)
+
+
 def run_trials(
     target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> Iterator[Trial]:
     """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
-    sampling = Sampling(options.temperature, options.top_k, options.top_p)
 
     def timed(proposer: Proposer | None, prompt: list[int], limit: int, seed: int) -> tuple[Decoded, float]:
-        generator = torch.Generator(target.device).manual_seed(hash((options.seed, seed)))
-        verifier = Verifier(sampling, options.sample_drafts, generator)
         start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up
-        result = decode(target, proposer, prompt, verifier, limit, template.stop_ids, options.min_confidence)
+        result = decode_prompt(target, proposer, prompt, limit, template.stop_ids, options, seed)
         return result, time.perf_counter() - start
 
     count, skipped, console = 0, Reasons(), Console(stderr=True)
@@ -152,7 +165,7 @@ def print_result(result: dict[str, Any]) -> None:
     for title, key in (("Category", "acceptance_by_category"), ("Context tokens", "acceptance_by_context")):
         console.print("", _groups_table(title, result[key]))
     if sample := result.get("sample"):
-        console.print("\nA typical answer, with accepted drafts in ⟦brackets⟧:", _marked(sample))
+        console.print("\nA typical answer, with accepted drafts in ⟦brackets⟧:", _marked(sample), sep="\n")
     if result.get("identical", result["answers"]) < result["answers"]:
         console.print(
             "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."

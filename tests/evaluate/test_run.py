@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from draftsmith.data.template import load_template
@@ -37,6 +38,7 @@ def prompts(tmp_path, *rows, limit=None):
 def test_a_second_turn_follows_the_generated_first_answer(parts, tiny_target, tmp_path):
     chats = prompts(tmp_path, {"text": "no"}, {"turns": ["One", "Two"]}, {"prompt": "Unread"}, limit=1)
     first, second = run_trials(*parts, chats, EvalOptions(max_new_tokens=6))
+    assert (first.question, second.question, second.category) == ("One", "Two", "prompts.jsonl")
     tokenizer = parts[2].tokenizer
     said = [("user", "One"), ("assistant", tokenizer.decode(first.speculative.tokens)), ("user", "Two")]
     messages = [{"role": role, "content": content} for role, content in said]
@@ -94,3 +96,26 @@ def test_a_cut_off_is_refused_for_a_draft_without_confidence(keys, parts, tiny_t
     files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
     with pytest.raises(UserError, match="--min-confidence needs"):
         evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions(min_confidence=0.3))
+
+
+def test_a_prompts_category_is_its_own_else_its_file(tmp_path):
+    for name in ("a/same.jsonl", "b/same.jsonl", "other.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"prompt": "Hi"}')
+    found = [prompt.category for prompt in read_prompts([str(tmp_path)])]
+    assert found == [str(tmp_path / "a/same.jsonl"), str(tmp_path / "b/same.jsonl"), "other.jsonl"]
+    rows = [{"prompt": "Hi", "category": value} for value in ("math\n", 0, ["a", "b"], None, " ")]
+    found = [prompt.category for prompt in prompts(tmp_path, *rows)]
+    assert found == ["math", "0", "a, b", "prompts.jsonl", "prompts.jsonl"]
+
+
+def test_running_out_of_memory_names_the_remedies(parts, tiny_target, tmp_path, monkeypatch):
+    def run_out(*arguments, **options):
+        raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    target, draft, _ = parts
+    write_draft(tmp_path / "draft", draft.config, draft.state_dict(), target.info)
+    files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
+    monkeypatch.setattr("draftsmith.evaluate.run.decode", run_out)
+    with pytest.raises(UserError, match=r"(?s)out of memory.*--max-new-tokens.*2 GiB"):
+        evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions())

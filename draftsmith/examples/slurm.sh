@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Engines on the first nodes and trainers on the rest. The recipe must name an engine.backend.
 #
-#     sbatch --nodes 4 examples/slurm.sh recipe.yaml [key=value ...]
+#     sbatch --nodes 4 slurm.sh recipe.yaml [key=value ...]
 #
 # Submit it again to resume. The recipe, data and output_dir must be on a file system that all nodes share.
 # Mooncake and the engines have no authentication: run this only on a network that you trust.

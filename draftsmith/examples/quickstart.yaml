@@ -1,7 +1,12 @@
 # Small enough for two CPU cores. The prompts are model-written; test-prompts.jsonl has other tasks.
+# Run from this folder:
+#
+#     draftsmith train quickstart.yaml
+#     draftsmith eval --target HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/quickstart/draft --prompts test-prompts.jsonl
+
 target: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 draft: {algorithm: eagle3, depth: 3, vocab_size: 2048}
-data: {train: examples/prompts.jsonl, regenerate: true}
+data: {train: prompts.jsonl, regenerate: true}
 regenerate: {max_new_tokens: 64}
 train: {epochs: 3, tokens_per_step: 1024, optimizer: muon, lr: 3e-3}
 output_dir: runs/quickstart

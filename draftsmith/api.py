@@ -1,0 +1,96 @@
+"""The Python interface. No name here is that of a subpackage, which would hide it once imported."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from draftsmith.data.rows import UnusableRow
+from draftsmith.data.template import ChatTemplate, load_template
+from draftsmith.engines.conversation import parse_chat
+from draftsmith.engines.target import Target
+from draftsmith.errors import UserError
+from draftsmith.evaluate.files import load_models
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.run import EvalOptions, decode_prompt, evaluate
+from draftsmith.models.draft import Draft
+from draftsmith.models.formats import read_draft
+from draftsmith.plan.machine import Machine
+from draftsmith.plan.report import make_plan
+from draftsmith.recipe import Recipe, TargetSection, section_from_options
+from draftsmith.spec import read_target
+from draftsmith.train.run import train
+
+
+def estimate(recipe: Recipe, gpus: int | None = None, gpu_memory: float | None = None) -> dict[str, Any]:
+    """Memory, disk and time, as `draftsmith plan --json` gives them. `gpu_memory` is each GPU's, in GiB."""
+    if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0.001 <= gpu_memory <= 1e6):
+        raise UserError("gpus must be at least 1, and gpu_memory between 0.001 and 1,000,000 GiB.")
+    return make_plan(recipe.model_copy(deep=True), Machine.given(gpus, gpu_memory))
+
+
+def train_draft(recipe: Recipe) -> Path:
+    """Train, or resume, and return the folder of the exported draft."""
+    return train(recipe.model_copy(deep=True))  # a run fills in the keys that were unset
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]  # with the end token, if the answer reached one
+    accepted: list[int]  # drafted tokens that the target accepted, per round
+
+    @property
+    def acceptance_length(self) -> float:
+        return 1 + sum(self.accepted) / max(len(self.accepted), 1)
+
+
+@dataclass(frozen=True, repr=False)
+class Decoder:
+    """A draft beside its target. `options` are those of `draftsmith eval`, such as `temperature=0.7`."""
+
+    target: Target
+    draft: Draft
+    template: ChatTemplate
+
+    def decode(self, chat: str | list[dict], tools: list | None = None, **options: Any) -> Answer:
+        """The next answer to a user's message, or to a list of messages."""
+        settings = section_from_options(EvalOptions, **options)
+        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+        try:
+            parsed = parse_chat({"messages": messages, "tools": tools})
+            said = parsed.messages[:-1] if parsed.messages[-1]["content"] is None else parsed.messages
+            prompt = self.template.prompt(said, parsed.tools)
+        except UnusableRow as error:
+            raise UserError(f"Cannot answer this chat: {error}.") from None
+        if len(prompt) >= self.target.max_positions:
+            raise UserError(
+                f"The prompt has {len(prompt):,} tokens, and the target holds {self.target.max_positions:,}."
+            )
+        stop_ids = self.template.stop_ids
+        decoded = decode_prompt(self.target, self.draft, prompt, settings.max_new_tokens, stop_ids, settings)
+        shown = [token for token in decoded.tokens if token not in stop_ids]
+        text = self.template.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        return Answer(text, decoded.tokens, decoded.accepted)
+
+    def evaluate(self, *prompts: str | Path, limit: int | None = None, **options: Any) -> dict[str, Any]:
+        """The figures of `draftsmith eval --json`, for files of prompts."""
+        settings = section_from_options(EvalOptions, **options)
+        chats = read_prompts([str(source) for source in prompts], limit)
+        return evaluate(self.target, self.draft, self.template, chats, settings)
+
+
+def load_draft(
+    draft: str | Path,
+    target: str | Path,
+    *,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    chat_template: Path | None = None,
+    template_options: dict[str, Any] | None = None,
+) -> Decoder:
+    """Load a draft of any published layout, and its target, onto the GPU if there is one."""
+    section = section_from_options(
+        TargetSection, model=str(target), dtype=dtype, trust_remote_code=trust_remote_code
+    )
+    template = load_template(section, chat_template, template_options)
+    return Decoder(*load_models(section, read_draft(str(draft), read_target(section))), template)

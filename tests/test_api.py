@@ -1,0 +1,105 @@
+"""The Python interface as its page shows it, and what the installed package carries."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import draftsmith
+from draftsmith.evaluate.files import evaluate_files
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.run import EvalOptions
+from draftsmith.models.formats import serve_commands
+from draftsmith.report import default_folder, save_result, write_report
+from tests.report.pages import Page
+from tests.target.helpers import reference_answer
+from tests.train.helpers import write_chats, write_recipe
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def shown(tmp_path_factory, tiny_target):
+    """The variables that the page's code leaves."""
+    folder, names = tmp_path_factory.mktemp("it's here"), {}
+    recipe = write_recipe(folder, tiny_target).read_text().replace("max_steps: 10", "max_steps: 2")
+    (folder / "recipe.yaml").write_text(recipe)
+    write_chats(folder / "held-out.jsonl", 1, seed=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1], names)
+    return names
+
+
+def test_the_pages_code_trains_a_draft_that_leaves_the_targets_answer_unchanged(shown, tiny_target):
+    decoder, answer = shown["decoder"], shown["answer"]
+    tokenizer, messages = decoder.template.tokenizer, [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    expected = reference_answer(AutoModelForCausalLM.from_pretrained(tiny_target), prompt, 32, [257])
+    assert answer.tokens == expected and answer.text.startswith(tokenizer.decode(expected[:-1]).rstrip("�"))
+    assert decoder.decode(messages, max_new_tokens=4).tokens == expected[:4]
+    assert shown["plan"]["draft_parameters"] == sum(weight.numel() for weight in decoder.draft.parameters())
+    assert shown["result"]["identical"] == 1
+    assert shown["recipe"].draft.aux_layers is None
+
+
+@pytest.mark.parametrize(
+    ("chat", "options", "message"),
+    [([], {}, "Cannot answer"), ("x" * 3000, {}, "holds 2,048"), ("Hi", {"top_p": 2}, "top-p")],
+    ids=["empty", "long", "option"],
+)
+def test_what_cannot_be_decoded_is_refused(shown, chat, options, message):
+    with pytest.raises(draftsmith.UserError, match=message):
+        shown["decoder"].decode(chat, **options)
+
+
+def test_a_real_run_and_its_evaluation_fill_the_report(shown):
+    draft, decoder = shown["folder"], shown["decoder"]
+    run, prompts = default_folder(str(draft)), [str(draft.parent.parent / "held-out.jsonl")]
+    page = Page(write_report(run))
+    commands = serve_commands(draft, decoder.draft.config, decoder.target.info)
+    assert run == draft.parent and page["serve"].endswith(
+        f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
+    )
+    assert "Step 0 Step 2" in page["change"] and "Optimiser" in page["time"]
+    assert len(page.attributes("polyline")) == 2
+    result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))
+    assert "By category Length Rounds held-out.jsonl" in Page(save_result(run, "eval", result))["acceptance"]
+    assert len(json.dumps(result)) < 3000
+
+
+def test_importing_the_package_loads_nothing_heavy_and_every_name_is_documented():
+    code = "import sys, draftsmith.engines.plugins; print(*{'torch', 'pydantic', 'yaml'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "\n"
+    for name in draftsmith.__all__:
+        assert getattr(draftsmith, name).__name__ == name and name in (ROOT / "docs/python.md").read_text()
+
+
+def test_the_examples_run_from_their_copy_and_overwrite_nothing(tmp_path, monkeypatch):
+    copied = draftsmith.copy_examples(tmp_path / "new/folder")
+    monkeypatch.chdir(tmp_path / "new/folder")
+    recipes = [draftsmith.load_recipe(path) for path in copied if path.suffix == ".yaml"]
+    assert [len(read_prompts(recipe.data.train)) for recipe in recipes] == [400, 400]
+    assert len(draftsmith.copy_examples(".")) == len(copied)
+    copied[0].unlink()
+    Path("prompts.jsonl").write_text("mine")
+    with pytest.raises(draftsmith.UserError, match=r"prompts\.jsonl exists"):
+        draftsmith.copy_examples(".")
+    assert Path("prompts.jsonl").read_text() == "mine" and not copied[0].exists()
+
+
+def test_every_file_of_the_package_is_code_or_declared_data():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    shipped = {
+        path
+        for package, patterns in declared.items()
+        for pattern in patterns
+        for path in (ROOT / package.replace(".", "/")).glob(pattern)
+    }
+    files = (path for path in (ROOT / "draftsmith").rglob("*.*") if "__pycache__" not in path.parts)
+    assert {path for path in files if path.suffix != ".py"} == shipped
