@@ -1,9 +1,13 @@
 """The target's attention, as two implementations registered with transformers.
 
-MASKED takes the masks that transformers builds. PACKED runs each document of a pack by itself, and its
-"mask" is only the layer's window, so nothing of size pack by pack exists.
+MASKED takes the masks that transformers builds. PACKED runs a pack's documents through one variable-length
+flash call, or one by one where there is no such kernel. Its "mask" is only the layer's window, so nothing
+of size pack by pack exists.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,10 +16,14 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from draftsmith.models.flash import Segments, find_flash
+
 MASKED = "draftsmith_masked"
 PACKED = "draftsmith_packed"
 MOST_SCORES = 1 << 27  # held at once where no fused kernel applies
 MOST_QUERIES = 512
+
+_documents: ContextVar[tuple[list[int], Segments]] = ContextVar("documents")
 
 
 def masked_attention(
@@ -30,18 +38,56 @@ def masked_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
+@contextmanager
+def packing(config: Any, lengths: list[int], device: torch.device) -> Iterator[None]:
+    """Within the block, the model of this config takes one row of documents, laid end to end."""
+    before, config._attn_implementation = config._attn_implementation, PACKED
+    token = _documents.set((lengths, Segments.of(lengths, lengths, device)))
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+        _documents.reset(token)
+
+
 def packed_attention(
-    module: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
+) -> tuple[Tensor, None]:
+    attend = _attend_documents_opaquely if torch.compiler.is_compiling() else _attend_documents
+    settings = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend(*(part[0].transpose(0, 1) for part in (query, key, value)), attention_mask, *settings)[
+        None
+    ], None
+
+
+def _attend_documents(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: int | None,
-    document_lengths: list[int],
-    **options: Any,
-) -> tuple[Tensor, None]:
-    documents = zip(*(part.split(document_lengths, 2) for part in (query, key, value)), strict=True)
-    outputs = [_attend_causally(q, k, v, attention_mask, options).transpose(1, 2) for q, k, v in documents]
-    return torch.cat(outputs, 1), None
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """All are [rows, heads, head width]."""
+    lengths, segments = _documents.get()
+    if flash := find_flash(query, value, softcap):
+        output, lse = flash(query.contiguous(), key.contiguous(), value.contiguous(), segments, window, scale)
+        # A sink is one more key, whose value is zero.
+        return output if sinks is None else output.mul_((lse - sinks).sigmoid()[..., None])
+    options = {"scaling": scale, "softcap": softcap, "s_aux": sinks}
+    parts = (part.transpose(0, 1)[None].split(lengths, 2) for part in (query, key, value))
+    outputs = [_attend_causally(q, k, v, window, options) for q, k, v in zip(*parts, strict=True)]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs]).contiguous()
+
+
+# The compiler does not look inside an operator, so a compiled layer serves documents of any lengths.
+_attend_documents_opaquely = torch.library.custom_op(
+    "draftsmith::attend_documents", _attend_documents, mutates_args=()
+)
+_attend_documents_opaquely.register_fake(
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
+)
 
 
 def _is_plain(options: dict[str, Any]) -> bool:

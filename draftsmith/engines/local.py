@@ -7,15 +7,20 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 
 from draftsmith.data.pack import Features, to_device
-from draftsmith.engines.attention import MASKED, PACKED
+from draftsmith.engines.attention import packing
+from draftsmith.engines.compiled_layers import CompiledLayers
 from draftsmith.engines.source import Request
 from draftsmith.engines.target import Target
 from draftsmith.spec import CaptureSpec
 from draftsmith.teacher import states_agree
 
 CPU_ROWS = 1024  # per pass; a processor is fastest while activations stay in its cache
+PROBE_LENGTHS = [5, 11]
+COMPILED_ROWS = 2048  # kernels are tuned for the first pass that they see
+LEAST_COMPILED_WIDTH = 256  # a toy model would never repay the compiler
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +28,12 @@ logger = logging.getLogger(__name__)
 class LocalSource:
     def __init__(self, target: Target, spec: CaptureSpec) -> None:
         self.target, self.teacher, self.aux_layers = target, target.teacher, spec.aux_layers
+        self._layers = CompiledLayers([])
         self.can_pack = self._packing_is_exact()
         if not self.can_pack:
             logger.info("This target's documents cannot share a pass, so they are captured one at a time.")
+        elif target.device.type == "cuda" and target.info.width >= LEAST_COMPILED_WIDTH:
+            self.compile()
 
     def request(self, request: Request) -> Callable[[], Features]:
         return partial(self._capture, request)
@@ -61,20 +69,30 @@ class LocalSource:
     def _run_packed(
         self, tokens: Tensor, positions: Tensor, lengths: list[int], with_final: bool = True
     ) -> tuple[Tensor, Tensor]:
-        config = self.target.decoder.config
-        config._attn_implementation = PACKED
-        try:
+        # Given no mask, transformers would read the positions back from the GPU to look for seams.
+        mask = torch.ones_like(tokens, dtype=torch.bool)
+        with packing(self.target.decoder.config, lengths, tokens.device), self._layers.in_use(sum(lengths)):
             return self.target.run(
-                tokens,
-                self.aux_layers,
-                with_final,
-                position_ids=positions,
-                document_lengths=lengths,
-                # Given no mask, transformers would read the positions back from the GPU to look for seams.
-                attention_mask=torch.ones_like(tokens, dtype=torch.bool),
+                tokens, self.aux_layers, with_final, position_ids=positions, attention_mask=mask
             )
-        finally:
-            config._attn_implementation = MASKED
+
+    def compile(self) -> None:
+        """Compile the layers now, and keep them if they agree with the model's own on a probe."""
+        lengths = PROBE_LENGTHS * (COMPILED_ROWS // sum(PROBE_LENGTHS))
+        probe = (self.target.probe_tokens(sum(lengths))[None], self._positions(lengths), lengths)
+        expected = self._run_packed(*probe)[1]
+        self._layers = CompiledLayers(self.target.layers)
+        try:
+            if states_agree(self._run_packed(*probe)[1], expected, self.target.info.dtype):
+                return
+            problem = "their states differ"
+        except TorchDynamoException as error:
+            problem = str(error).strip().partition("\n")[0]
+        logger.warning("The target's layers run uncompiled, which is slower: %s", problem)
+        self._layers = CompiledLayers([])
+
+    def _positions(self, lengths: list[int]) -> Tensor:
+        return torch.cat([torch.arange(length) for length in lengths])[None].to(self.target.device)
 
     def _packing_is_exact(self) -> bool:
         """Try it: nothing may cross a seam, and a packed document must match itself run alone."""
@@ -83,12 +101,11 @@ class LocalSource:
             self.target.info.config, "attention_chunk_size", None
         ):
             return False
-        lengths = [5, 11]
+        lengths, positions = PROBE_LENGTHS, self._positions(PROBE_LENGTHS)
         first, other, second = self.target.probe_tokens(21)[None].split([5, *lengths], 1)
-        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(first.device)
         try:
             runs = [self._run_packed(torch.cat([x, second], 1), positions, lengths) for x in (first, other)]
-        except (TypeError, AttributeError, ValueError) as error:  # it drops our argument or reads the mask
+        except (TypeError, AttributeError, ValueError) as error:  # it reads the mask
             logger.debug("The packed pass failed: %r", error)
             return False
         packed, after_other = (final[0, lengths[0] :] for _, final in runs)

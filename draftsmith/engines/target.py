@@ -1,6 +1,7 @@
 """The target as a transformers model in this process."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers.utils.logging import disable_progress_bar
 
 from draftsmith.engines.attention import MASKED
 from draftsmith.engines.cpu import keep_freed_memory, tune_for_cpu
@@ -114,6 +116,8 @@ def load_target(section: TargetSection, device: torch.device | str) -> Target:
 
 def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> Any:
     loader, _ = model_loader(section)
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     try:
         model, report = loader.from_pretrained(
             section.model,

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from draftsmith.data.pack import to_device
 from draftsmith.models import kernels, meter
-from draftsmith.models.compiler import compiled, is_compilation_on, widen
+from draftsmith.models.compiler import compiled, device_type, is_compilation_on, widen
+from draftsmith.models.flash import find_flash
+
+_prefers_flash = False
 
 
 class Places:
@@ -51,15 +54,27 @@ class Places:
         return choose_kernel(starts, stops, self.context_rows, self.device)
 
 
+def prefer_flash(is_preferred: bool) -> None:
+    """Train with a flash kernel in place of FlexAttention, wherever the ranges and heads allow."""
+    global _prefers_flash
+    _prefers_flash = is_preferred
+
+
 def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:
-    kernel: kernels.Kernel
-    if device.type == "cpu":
-        kernel = kernels.Blockwise(starts, stops)
-    else:
-        kernel = (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
-    pairs = int((stops - starts).sum())
+    """The choice waits for the first call, since it depends on the heads."""
+    kernel, pairs = None, int((stops - starts).sum())
+
+    def build(queries: Tensor, values: Tensor) -> kernels.Kernel:
+        flash = find_flash(queries, values) if _prefers_flash else None
+        if flash and kernels.Runs.suit(starts, stops, keys):
+            return kernels.Runs(starts, stops, device, flash)
+        if device_type(device) == "cpu":
+            return kernels.Blockwise(starts, stops)
+        return (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
 
     def metered(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        nonlocal kernel
+        kernel = kernel or build(queries, values)
         meter.count(12 * pairs * queries.shape[1] * queries.shape[2] * torch.is_grad_enabled())
         return kernel(queries, keys, values)
 

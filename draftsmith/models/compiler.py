@@ -1,7 +1,8 @@
 """Small compiled regions around plain matrix products."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_VARIANTS = 128  # of one function: a variant per width, unroll step and grad mode
 
 _is_enabled = False
+_meta_type = "meta"
+_stand_in: Callable[..., Any] | None = None
 
 
 def set_compilation(enabled: bool) -> None:
@@ -22,7 +25,24 @@ def set_compilation(enabled: bool) -> None:
 
 
 def is_compilation_on() -> bool:
-    return _is_enabled
+    return _is_enabled or _stand_in is not None
+
+
+@contextmanager
+def rehearsal(meta_type: str, stand_in: Callable[..., Any] | None = None) -> Iterator[None]:
+    """For the planner. Meta tensors take the paths of this type of device, and `stand_in`, given the
+    function and its arguments, runs in place of each compiled region."""
+    global _meta_type, _stand_in
+    _meta_type, _stand_in = meta_type, stand_in
+    try:
+        yield
+    finally:
+        _meta_type, _stand_in = "meta", None
+
+
+def device_type(device: torch.device) -> str:
+    """What to branch on wherever a GPU and a processor differ."""
+    return _meta_type if device.type == "meta" else device.type
 
 
 def compiled(function: Function, *, rows_vary: bool = True) -> Function:
@@ -34,6 +54,8 @@ def compiled(function: Function, *, rows_vary: bool = True) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        if _stand_in:
+            return _stand_in(function, *args)
         if not _is_enabled or torch.compiler.is_compiling():
             return function(*args)
         for leaf in tree_leaves(args) if rows_vary else ():

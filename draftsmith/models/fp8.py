@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftsmith.models.compiler import compiled
+from draftsmith.models.compiler import compiled, device_type
 
 ALIGNMENT = 16  # of every dimension that a GPU's kernel sums over or writes
 
@@ -31,17 +31,21 @@ def _quantise(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tenso
     largest = torch.finfo(dtype).max
     scale = matrix.abs().amax().float().clamp(min=1e-20) / largest
     codes = (matrix.float() / scale).clamp(-largest, largest).to(dtype)
-    if matrix.is_cpu:
+    if device_type(matrix.device) == "cpu":
         codes = codes.to(matrix.dtype)
         return codes, codes.t(), scale
     return codes, codes.t().contiguous(), scale
 
 
-def product(left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor) -> Tensor:
-    """`left @ right.T` in bf16."""
-    if left.is_cpu:
+def product(
+    left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, is_forward: bool = False
+) -> Tensor:
+    """`left @ right.T` in bf16. A forward pass adds up in the tensor cores' own, shorter precision."""
+    if device_type(left.device) == "cpu":
         return (left @ right.t()).mul_(left_scale * right_scale)
-    return torch._scaled_mm(left, right.t(), left_scale, right_scale, out_dtype=torch.bfloat16)
+    return torch._scaled_mm(
+        left, right.t(), left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=is_forward
+    )
 
 
 class Fp8Weight:

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from draftsmith.data.pack import to_device
 from draftsmith.models.compiler import compiled, wide_dtype, widen
+from draftsmith.models.flash import Flash, Segments, absorb_lse_gradient
 
 
 class Kernel(Protocol):
@@ -71,7 +72,7 @@ class _BlockwiseFlash(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, output, lse = ctx.saved_tensors
-        grad, output = grad.contiguous(), _absorb_lse_gradient(output, grad, lse_grad)
+        grad, output = grad.contiguous(), absorb_lse_gradient(output, grad, lse_grad)
         queries_grad = torch.empty_like(queries)
         keys_grad, values_grad = keys.new_zeros((2, *keys.shape), dtype=wide_dtype(keys))
         for rows, span, bias in ctx.blocks:
@@ -87,13 +88,38 @@ class _BlockwiseFlash(torch.autograd.Function):
         return queries_grad, keys_grad, values_grad, None
 
 
-@compiled
-def _absorb_lse_gradient(output: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
-    """Flash kernels take no gradient for the log-sum-exp. It would be subtracted from <grad, output>,
-    their only use of the output, so move the output along `grad` by that much."""
-    wide = widen(grad)
-    squared = wide.square().sum(-1).clamp_min(torch.finfo(wide.dtype).tiny)
-    return torch.addcmul(widen(output), wide, (lse_grad / squared)[..., None], value=-1).to(output.dtype)
+class Runs:
+    """A flash kernel on runs of queries that each see one key more than the last, as Eagle3's do within an
+    answer. Runs of one document begin with the same keys, so each is given a copy of its own."""
+
+    MOST_COPIES = 3  # of the context's keys, over all runs
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device, flash: Flash) -> None:
+        firsts, lasts = self._find(starts, stops)
+        lows, highs = starts[firsts], stops[lasts]
+        self.flash, self.segments = (
+            flash,
+            Segments.of(*np.stack([lasts + 1 - firsts, highs - lows]).tolist(), device),
+        )
+        self.window = int((stops - starts).max()) if (starts[lasts] > lows).any() else None
+        self.key_rows = to_device(np.concatenate(list(map(np.arange, lows, highs))), device)
+
+    @classmethod
+    def suit(cls, starts: np.ndarray, stops: np.ndarray, keys: int) -> bool:
+        """Any ranges can be cut into runs, but a block draft's would be one query long."""
+        firsts, lasts = cls._find(starts, stops)
+        return (stops[lasts] - starts[firsts]).sum() <= cls.MOST_COPIES * keys
+
+    @staticmethod
+    def _find(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last query of each run. The widest range serves as the window of all."""
+        expected_starts = np.maximum(starts[:-1], stops[1:] - (stops - starts).max())
+        ends = np.flatnonzero((stops[1:] != stops[:-1] + 1) | (starts[1:] != expected_starts))
+        return np.append(0, ends + 1), np.append(ends, len(stops) - 1)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (tensor.index_select(0, self.key_rows) for tensor in (keys, values))
+        return self.flash(queries.contiguous(), keys, values, self.segments, self.window)
 
 
 class Flex:
@@ -137,7 +163,7 @@ class Flex:
         return output[: len(queries), :, :head_dim], lse[: len(queries)]
 
 
-def _flex_rows(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:
+def flex_region(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:
     queries, keys, values = _heads_first(*inputs)
     output, extras = flex_attention(
         queries, keys, values, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
@@ -146,7 +172,7 @@ def _flex_rows(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:
     return _rows_first(output, extras.lse)
 
 
-_flex = compiled(_flex_rows, rows_vary=False)
+_flex = compiled(flex_region, rows_vary=False)
 
 
 class Dense:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.models import fp8, meter
-from draftsmith.models.compiler import wide_dtype
+from draftsmith.models.compiler import device_type, wide_dtype
 
 ALL = slice(None)
 CPU_ROWS = 2048  # of a weight's gradient at a time, so that the product is still in cache when it is added
@@ -48,7 +48,9 @@ class _ProjectInFp8(torch.autograd.Function):
         codes = fp8.quantise(inputs)
         ctx.save_for_backward(codes.columns, codes.scale)
         parts = [weight.fp8[columns] for weight in weights]
-        return tuple(fp8.product(codes.rows, codes.scale, part.rows, part.scale) for part in parts)
+        return tuple(
+            fp8.product(codes.rows, codes.scale, part.rows, part.scale, is_forward=True) for part in parts
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +76,7 @@ def _close_use(weight: Tensor) -> None:
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda:
+    elif device_type(total.device) == "cuda":
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         for rows, part in zip(total.split(CPU_ROWS), left.split(CPU_ROWS), strict=True):

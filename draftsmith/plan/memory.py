@@ -9,7 +9,7 @@ from draftsmith.engines import sizes
 from draftsmith.plan.machine import Machine, is_streamed
 from draftsmith.plan.step import StepBytes, silent_world, trace_step
 from draftsmith.plan.target import EmptyTarget, TargetBytes
-from draftsmith.plan.workload import Workload
+from draftsmith.plan.workload import Workload, max_length
 from draftsmith.recipe import Recipe
 from draftsmith.spec import CaptureSpec, has_fast_bf16
 from draftsmith.train.describe import Job, describe_shapes
@@ -145,6 +145,7 @@ def estimate_training_memory(
     recipe: Recipe, machine: Machine | None = None, workload: Workload | None = None
 ) -> MemoryEstimate:
     """For the fullest trainer, from config files alone. Unless told otherwise, on this machine and with
-    samples as long as the recipe allows."""
-    machine, workload = machine or Machine.here(), workload or Workload.assumed(recipe.data.max_length)
-    return Setting.of(describe_shapes(recipe), machine, machine.trainers(recipe), workload).fitted()
+    samples as long as the recipe and the target allow."""
+    job, machine = describe_shapes(recipe), machine or Machine.here()
+    workload = workload or Workload.assumed(max_length(job))
+    return Setting.of(job, machine, machine.trainers(recipe), workload).fitted()

@@ -16,7 +16,7 @@ from draftsmith.models.algorithms import build
 from draftsmith.models.compiler import wide_dtype
 from draftsmith.models.draft import Context
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.models.rounds import Chunk, Plan, Tile, choose_anchors, plan_pack
+from draftsmith.models.rounds import Plan, Tile, choose_anchors, plan_pack
 from draftsmith.models.scoring import Totals
 from draftsmith.plan.tracing import META, Ledger, SilentGroup, as_on_device
 from draftsmith.recipe import ParallelSection
@@ -54,29 +54,28 @@ def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
 
 def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:
     """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
-    ledger, marks = Ledger(), {}
+    ledger, marks, held = Ledger(), {}, []
     with ledger:
         trainer = _empty_trainer(job, world)
     resident = ledger.peak = ledger.live
-    tiling, real_hidden, real_chunk = trainer.tiling, trainer.draft.hidden, trainer.scorer._score_chunk
+    tiling, real_hidden = trainer.tiling, trainer.draft.hidden
     plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
     pairs = [int((tile.places.stops - tile.places.starts).sum()) for tile in plan.tiles]
-    plan = replace(plan, tiles=plan.tiles[-1:])
+    last_chunk = plan.tiles[-1].chunks[-1]
+    plan = replace(plan, tiles=[replace(plan.tiles[-1], chunks=[last_chunk])])
 
-    def hidden(context: Context, tile: Tile) -> Tensor:
+    def hidden(context: Context, tile: Tile, *rest: Any) -> Tensor:
         for leaf in tree_leaves(context) if is_training and len(pairs) > 1 else ():
             leaf.grad = torch.empty_like(leaf, dtype=wide_dtype(leaf))
         marks["context"] = ledger.live
-        return real_hidden(context, tile)
+        earlier, last = real_hidden(context, tile, *rest).tensor_split([last_chunk.rounds.start])
+        if is_training:  # the other chunks' gradients, which wait for the tile's backward pass
+            held.append(torch.empty_like(earlier))
+            last.register_hook(lambda _: held.clear())
+        marks["tile"] = ledger.live
+        return last
 
-    def score_chunk(states: Tensor, tile: Tile, chunk: Chunk, *rest: Any) -> None:
-        if chunk is tile.chunks[-1]:
-            marks["tile"] = ledger.live
-            real_chunk(states, tile, chunk, *rest)
-        elif is_training:
-            states.grad = torch.empty_like(states)
-
-    trainer.draft.hidden, trainer.scorer._score_chunk = hidden, score_chunk  # type: ignore[method-assign,assignment]
+    trainer.draft.hidden = hidden  # type: ignore[method-assign]
     with ledger, as_on_device(is_gpu, ledger), torch.set_grad_enabled(is_training):
         features = _empty_features(job, plan, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live

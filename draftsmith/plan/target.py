@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from transformers.initialization import no_tie_weights
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from draftsmith.engines.attention import PACKED
+from draftsmith.engines.attention import packing
 from draftsmith.engines.local import CPU_ROWS
 from draftsmith.errors import UserError
+from draftsmith.models.compiler import rehearsal
 from draftsmith.plan.tracing import META, Ledger
 from draftsmith.recipe import EngineSection, TargetSection
 from draftsmith.spec import TargetInfo, find_decoder, model_loader
@@ -142,7 +143,7 @@ class EmptyTarget:
         return (bits or 8 * scheme.get("load_in_8bit", 0)) + (16 / group if group > 0 else 0)
 
     def prefill(self, lengths: list[int]) -> int:
-        """The peak of one pass's activations. Layers that repeat an earlier one are skipped."""
+        """The peak of one pass's activations, uncompiled. Layers that repeat an earlier one are skipped."""
         if not self.is_gpu:
             lengths = [max(*lengths, min(sum(lengths), CPU_ROWS))]
         if (key := tuple(lengths)) not in self._prefills:
@@ -156,7 +157,6 @@ class EmptyTarget:
     @torch.no_grad()
     def _trace(self, lengths: list[int]) -> int:
         decoder, layers = find_decoder(self.model, self.info)
-        decoder.config._attn_implementation = PACKED
         tokens, seen = torch.empty(1, sum(lengths), dtype=torch.long, device=META), Counter[tuple]()
         with ExitStack() as stack:
             for layer in layers:
@@ -165,8 +165,10 @@ class EmptyTarget:
                 if seen[kind] > 2:  # two, for sliding and full attention
                     stack.enter_context(patch.object(layer, "forward", lambda states, *_, **__: states))
             stack.enter_context(patch.multiple(F, scaled_dot_product_attention=_flash, grouped_mm=_grouped))
+            stack.enter_context(rehearsal("cuda" if self.is_gpu else "cpu"))
+            stack.enter_context(packing(decoder.config, lengths, META))
             ledger = stack.enter_context(Ledger())
-            decoder(input_ids=tokens, position_ids=tokens, document_lengths=lengths, use_cache=False)
+            decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
         return ledger.peak
 
 

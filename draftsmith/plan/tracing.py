@@ -1,9 +1,8 @@
 """Running real code on the meta device, where tensors have sizes and no data, and counting live bytes."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -13,11 +12,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.group import Group
-from draftsmith.models import attention, kernels, linear, losses, scoring
-from draftsmith.models.compiler import compiled
+from draftsmith.models import losses, scoring
+from draftsmith.models.compiler import rehearsal
+from draftsmith.models.kernels import flex_region
 
 META = torch.device("meta")
-_COMPILED = compiled(len).__code__  # every compiled region is a wrapper with this code
 _layouts: dict[tuple, tuple] = {}  # meta kernels are slow, and a trace repeats few of them many times
 
 
@@ -37,6 +36,8 @@ class Ledger(TorchDispatchMode):
         is_in_place = operation._schema.name.endswith("_") and torch.Tag.inplace_view not in operation.tags
         if is_in_place and getattr(args[0], "is_meta", True):  # the optimiser passes lists
             return args[0] if operation._schema.returns else None
+        if kwargs and "out" in kwargs:
+            return kwargs["out"]
         key = (operation, _layout(args), _layout(list((kwargs or {}).items())))
         if key in _layouts:
             shape, strides, dtype, _ = _layouts[key]
@@ -103,6 +104,8 @@ class _Fused(torch.autograd.Function):
 
 def _fused(ledger: Ledger, function: Callable[..., Any], *args: Any) -> Any:
     """A compiled region is taken to keep its inputs for the backward pass, and to need no temporaries."""
+    if function is flex_region:
+        return _flex(*args)
     peak, tensors = ledger.peak, [each for each in args if isinstance(each, Tensor)]
     has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     result = _Fused.apply(lambda: function(*args), *tensors) if has_backward else function(*args)
@@ -119,21 +122,12 @@ def _flex(inputs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor]:
 @contextmanager
 def as_on_device(is_gpu: bool, ledger: Ledger) -> Iterator[None]:
     """Sends a draft's meta tensors down the paths that they would take on a GPU, or on a processor."""
-    changes: list[tuple[Any, str, Any]] = []
     if is_gpu:
-        for module in [each for name, each in sys.modules.items() if name.startswith("draftsmith.models.")]:
-            for name, value in vars(module).items():
-                if getattr(value, "__code__", None) is _COMPILED:
-                    changes.append((module, name, partial(_fused, ledger, value.__wrapped__)))
-        changes += [(attention, "is_compilation_on", lambda: True), (kernels, "_flex", _flex)]
-        changes.append((linear, "_add_product", lambda *_: None))  # it is made in place
+        with rehearsal("cuda", partial(_fused, ledger)):
+            yield
     else:
-        changes += [
-            (kernels, "Dense", lambda starts, stops, *_: kernels.Blockwise(starts, stops)),
-            (linear, "_add_product", lambda _, left, right: left[: linear.CPU_ROWS] @ right),
-            (scoring, "score_logits", lambda x, *rest: losses.score_logits(x.as_subclass(_OnCpu), *rest)),
-        ]
-    with ExitStack() as stack:
-        for change in changes:
-            stack.enter_context(patch.object(*change))
-        yield
+        in_pieces = patch.object(
+            scoring, "score_logits", lambda x, *rest: losses.score_logits(x.as_subclass(_OnCpu), *rest)
+        )
+        with rehearsal("cpu"), in_pieces:
+            yield

@@ -1,9 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import enable_progress_bar
 
 from draftsmith.data.pack import Pack
 from draftsmith.engines import attention, local
@@ -11,10 +14,13 @@ from draftsmith.engines.local import LocalSource
 from draftsmith.engines.source import Request
 from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
+from draftsmith.models.flash import torch_flash
 from draftsmith.recipe import TargetSection
 from draftsmith.spec import CaptureSpec, read_target
+from draftsmith.teacher import median_error
 from tests import tiny
-from tests.families import FAMILIES
+from tests.families import FAMILIES, save_family
+from tests.models.flash_on_cpu import flash_on_cpu
 from tests.target.helpers import load_family, random_prompt
 
 
@@ -41,6 +47,82 @@ def test_packed_states_and_teacher_equal_transformers_on_each_document(family, m
     assert_close(features.aux, aux, atol=1e-3, rtol=1e-3)
     assert_close(target.teacher.logits(features.final), logits, atol=1e-3, rtol=1e-3)
     assert torch.equal(target.teacher.embedding, reference.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gpt_oss", "gpt2"])
+def test_one_flash_call_a_layer_equals_each_document_by_itself(family, monkeypatch):
+    target, _ = load_family(family)
+    documents = [random_prompt(length) for length in (5, 40, 1, 9)]
+    source, expected = capture(target, documents)
+    monkeypatch.setattr(attention, "find_flash", lambda *_: torch_flash)
+    with flash_on_cpu() as calls:
+        _, features = capture(target, documents, source=source)
+    assert calls == [55] * 6
+    assert_close(vars(features), vars(expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that are compiled. They run as traced, with no code generated."""
+    traced = []
+    monkeypatch.setattr(local, "COMPILED_ROWS", 32)
+    backend = lambda graph, _: traced.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    yield traced
+    torch.compiler.reset()
+
+
+# A graph for each kind of layer. With experts, one for each kind of attention, norm and router.
+@pytest.mark.parametrize(("family", "count"), [("qwen3", 1), ("gemma2", 2), ("gpt_oss", 4)])
+def test_compiled_layers_equal_the_models_own_and_compile_once(family, count, graphs):
+    target, _ = load_family(family)
+    source = LocalSource(target, CaptureSpec(target.info, ()))
+    source.compile()
+    assert len(graphs) == count
+    for lengths, source.aux_layers, with_final in [((5, 40, 1), (1, 3, 5), True), ((19,), (2, 4), False)]:
+        documents = [random_prompt(length) for length in lengths]
+        _, features = capture(target, documents, with_final=with_final, source=source)
+        _, expected = capture(target, documents, source.aux_layers, with_final)
+        assert_close(vars(features), vars(expected), atol=1e-4, rtol=1e-4)
+    target.run(target.probe_tokens(7)[None])  # other uses of the target stay uncompiled
+    assert len(graphs) == count
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda states: torch._dynamo.graph_break() or states,
+        lambda states: -states if torch.compiler.is_compiling() else states,
+    ],
+)
+def test_layers_that_do_not_compile_or_then_differ_run_as_they_are(fault, tiny_target, graphs, caplog):
+    target = load_target(TargetSection(model=tiny_target), "cpu")
+    for layer in target.layers:
+        del layer.mlp.act_fn
+        layer.mlp.act_fn = fault
+    source, expected = capture(target, [random_prompt(9)])
+    source.compile()
+    assert "run uncompiled" in caplog.text
+    assert torch.equal(capture(target, [random_prompt(9)], source=source)[1].final, expected.final)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compiled_bfloat16_capture_on_a_gpu_is_close_to_float32(family, tmp_path, caplog):
+    section = TargetSection(model=save_family(family, tmp_path), dtype="bfloat16")
+    target, documents = load_target(section, "cuda"), [random_prompt(length) for length in (5, 140, 1, 70)]
+    source = LocalSource(target, CaptureSpec(target.info, (1,)))
+    if source.can_pack:
+        source.compile()
+    _, features = capture(target, documents, source=source)
+    _, exact = capture(load_family(family)[0], documents, (1,))
+    assert "run uncompiled" not in caplog.text and median_error(features.aux.cpu(), exact.aux) < 0.05
+
+
+def test_loading_draws_no_bar_in_a_log(tiny_target, capfd):
+    enable_progress_bar()
+    load_target(TargetSection(model=tiny_target), "cpu")
+    assert "Loading weights" not in capfd.readouterr().err
 
 
 def test_without_a_teacher_later_layers_and_the_head_never_run():
