@@ -1,6 +1,9 @@
 """What is known of the target from its config alone, and which of its states a draft reads."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +13,7 @@ from torch import nn
 from transformers import AutoConfig
 
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
+from draftsmith.recipe import Recipe, TargetSection
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,27 @@ class CaptureSpec:
     aux_layers: tuple[int, ...]
 
 
-def read_target(section: TargetSection) -> TargetInfo:
+def target_config(section: TargetSection) -> Any:
+    """The target's config, with any multimodal wrapper still on. A copy, since transformers changes it."""
     try:
-        config = AutoConfig.from_pretrained(section.model, trust_remote_code=section.trust_remote_code)
+        file = Path(section.model, "config.json")
+        content = file.read_bytes() if file.is_file() else None
+        return deepcopy(_load_config(section.model, section.trust_remote_code, content))
     except (OSError, ValueError, StrictDataclassError) as error:
         raise UserError(
             f"Cannot read the target '{section.model}'. Give a Hub id, or a folder with a config.json; "
             f"a model with its own code needs target.trust_remote_code=true.\n{error}"
         ) from None
+
+
+@lru_cache(maxsize=8)
+def _load_config(model: str, trust_remote_code: bool, content: bytes | None) -> Any:
+    """Asks the Hub once. `content` is there so that a folder's config is loaded again if it changes."""
+    return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+
+
+def read_target(section: TargetSection) -> TargetInfo:
+    config = target_config(section)
     text = config.get_text_config(decoder=True)
     for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
         if not getattr(text, key, None):
@@ -70,9 +86,13 @@ def read_target(section: TargetSection) -> TargetInfo:
     return TargetInfo(section.model, text, dtype)
 
 
+def longest_sample(recipe: Recipe) -> int:
+    return min(recipe.data.max_length, read_target(recipe.target).max_positions)
+
+
 def model_loader(section: TargetSection) -> tuple[Any, Any]:
     """The transformers class that builds the target, and the config with any wrapper still on."""
-    config = AutoConfig.from_pretrained(section.model, trust_remote_code=section.trust_remote_code)
+    config = target_config(section)
     only_wrapped = (
         type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

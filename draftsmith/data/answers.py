@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from draftsmith.data.rows import UnusableRow
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 
 # A small chat that shows what the template puts around an answer.
@@ -26,8 +26,16 @@ class Renderer:
     def __init__(self, tokenizer: Any, text: str | None, options: dict, stop_ids: set[int]) -> None:
         if reserved := RESERVED_OPTIONS & set(options):
             raise UserError(f"data.template_options cannot set {', '.join(sorted(reserved))}. Remove it.")
+        for name, value in options.items():
+            if isinstance(value, str) and value.lower() in ("true", "false"):
+                raise UserError(f"The template option {name} is the text '{value}'. Write it without quotes.")
         self.tokenizer, self.text, self.options = tokenizer, text, options
         self.stops = [stop for token in stop_ids if (stop := tokenizer.decode([token]))]
+
+    @property
+    def source(self) -> Any:
+        """The template's text, or the tokenizer's templates by name."""
+        return self.text or self.tokenizer.chat_template
 
     def adapt(self, messages: list[dict]) -> list[dict]:
         """Messages as this template reads them. `prompt` and `answer` take these."""
@@ -70,7 +78,7 @@ class Renderer:
         return self.prompt([QUESTION, ANSWER, QUESTION], None)
 
     def _render(self, messages: list[dict], tools: list | None = None, is_prompt: bool = False) -> str:
-        if not (self.text or self.tokenizer.chat_template):
+        if not self.source:
             raise UserError("The target has no chat template. Name a Jinja file in data.chat_template.")
         try:
             return self.tokenizer.apply_chat_template(

@@ -16,14 +16,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from draftsmith.data.show import describe_dropped
 from draftsmith.data.sources import Row, count_bytes, read_rows
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
+from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe import DataSection
 
 VERSION = 1
-PLACES_SHOWN = 3
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
 TYPICAL_ROW_BYTES = 4096
 
@@ -92,19 +91,19 @@ class _Writer:
         self.numbers = array("q")
         self.digest = hashlib.sha256()
         counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
-        self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": {}}
+        self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": Reasons()}
 
     def add(self, sources: list[str], rows: Iterable[Tokenised]) -> None:
         before = len(self.keys)
         for row in rows:
             self.summary["rows"] += 1
             if row.problem:
-                self._drop(f"{row.source}:{row.number}", row.problem.reason, row.problem.detail)
+                self._drop(f"{row.source}:{row.number}", row.problem)
             else:
                 self._keep(row)
         if len(self.keys) == before:
-            reasons = describe_dropped(self.summary) or ["  There are no rows."]
-            raise UserError("\n".join([f"No usable row in {', '.join(sources)}.", *reasons]))
+            reasons = self.summary["reasons"].lines() or ["There are no rows."]
+            raise UserError("\n  ".join([f"No usable row in {', '.join(sources)}.", *reasons]))
 
     def _keep(self, row: Tokenised) -> None:
         self.keys.append(row.key)
@@ -121,10 +120,8 @@ class _Writer:
             self.summary["tokens"] += len(tokens)
             self.summary["supervised_tokens"] += int(np.count_nonzero(mask))
 
-    def _drop(self, place: str, reason: str, detail: str) -> None:
-        self.dropped.write(json.dumps({"place": place, "reason": reason, "detail": detail}) + "\n")
+    def _drop(self, place: str, problem: UnusableRow) -> None:
+        entry = {"place": place, "reason": problem.reason, "detail": problem.detail}
+        self.dropped.write(json.dumps(entry) + "\n")
         self.summary["dropped"] += 1
-        entry = self.summary["reasons"].setdefault(reason, {"count": 0, "places": [], "detail": detail})
-        entry["count"] += 1
-        if len(entry["places"]) < PLACES_SHOWN:
-            entry["places"].append(place)
+        self.summary["reasons"].add(place, problem)

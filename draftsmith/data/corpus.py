@@ -41,6 +41,7 @@ class Corpus:
         self._mask = np.asarray(np.memmap(folder / "mask.bin", bool, "r"))
         if not (
             len(self.lengths) == len(self._held_out) == self.summary["samples"]
+            and (folder / "numbers.bin").stat().st_size == 8 * len(self.lengths)
             and len(self._tokens) == len(self._mask) == self._starts[-1]
         ):
             raise ValueError("a file is cut short")
@@ -131,7 +132,7 @@ def _identify(tokeniser: RowTokeniser) -> list:
     """All that turns a row into tokens, except the date: a template that reads it keeps its cache."""
     template, tokenizer = tokeniser.template, tokeniser.template.tokenizer
     return [
-        template.renderer.text or tokenizer.chat_template,
+        template.renderer.source,
         template.renderer.options,
         sorted(template.stop_ids),
         tokenizer.special_tokens_map,

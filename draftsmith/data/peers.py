@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import mmap
+import os
 import pickle
 import zlib
 from abc import ABC, abstractmethod
@@ -169,7 +170,7 @@ def _map_file(path: Path) -> Any:
 
 def find_peer_cache(recipe: Recipe) -> PeerCache | None:
     """The cache that `data.train` names, if the recipe trains from one."""
-    folder = Path(recipe.data.train[0]).expanduser()
+    folder = Path(os.path.expanduser(recipe.data.train[0]))  # noqa: PTH111
     if recipe.engine.backend != "cache" or not folder.is_dir():
         return None
     cache: PeerCache

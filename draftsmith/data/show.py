@@ -1,20 +1,17 @@
 """What `prepare` prints."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.unusable import Reasons
 from draftsmith.errors import printable
 
-if TYPE_CHECKING:
-    from draftsmith.data.corpus import Corpus
 
-# Characters that a terminal would act on, or that cannot be written.
-
-
-def print_summary(corpus: "Corpus") -> None:
+def print_summary(corpus: Corpus) -> None:
     summary = corpus.summary
     lines = [
         f"{summary['samples']:,} samples ({len(corpus.validation):,} for validation) "
@@ -33,16 +30,10 @@ def print_summary(corpus: "Corpus") -> None:
 
 
 def describe_dropped(summary: dict) -> list[str]:
-    lines = []
-    for reason, entry in sorted(summary["reasons"].items(), key=lambda item: -item[1]["count"]):
-        first, *others = entry["places"]
-        places = [f"{first} ({entry['detail']})" if entry["detail"] else first, *others]
-        places += ["..."] * (entry["count"] > len(places))
-        lines.append(printable(f"  {entry['count']:,} x {reason}: {', '.join(places)}"))
-    return lines
+    return [printable(f"  {line}") for line in Reasons(summary["reasons"]).lines()]
 
 
-def print_samples(corpus: "Corpus", tokenizer: Any, count: int) -> None:
+def print_samples(corpus: Corpus, tokenizer: Any, count: int) -> None:
     """Samples spread evenly over the corpus. Supervised tokens are green, and within ⟦ ⟧."""
     console = Console(soft_wrap=True)
     total = len(corpus.lengths)

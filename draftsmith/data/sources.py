@@ -1,41 +1,41 @@
 """Rows streamed from files, folders, globs and the Hub."""
 
 import glob
-import gzip
 import hashlib
 import itertools
-import json
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from draftsmith.data.rows import MAX_NESTING, TOO_DEEP, UnusableRow
+from draftsmith.data.json_files import read_json
+from draftsmith.data.unusable import UnusableRow
+from draftsmith.data.values import check_limits
 from draftsmith.errors import UserError
 
-MAX_ROW_CHARACTERS = 1 << 26
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonl.gz", ".json.gz", ".ndjson.gz", ".parquet")
 HUB_ID = re.compile(r"(hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
-BETWEEN_ROWS = re.compile(r"[\s,]*")
+DRAW_SEED = 0  # not `train.seed`, so that runs with other seeds share their data
 
 
 @dataclass(frozen=True)
 class Row:
     source: str
     number: int  # from 1: the line of a JSON Lines file, else the place among the rows
-    value: Any  # an UnusableRow where the line could not be read, which `parse_row` raises
+    value: Any  # an UnusableRow where the row could not be read, which `parse_row` raises
 
 
-def read_rows(sources: list[str], max_rows: int | None = None, seed: int = 0) -> Iterator[Row]:
+def read_rows(sources: list[str], max_rows: int | None = None) -> Iterator[Row]:
     """Rows in the order of the sources. A source that does not exist is refused before any is read."""
     parts = _find(sources)
     rows = itertools.chain.from_iterable(map(_read, parts))
-    return rows if max_rows is None else itertools.compress(rows, _draw(parts, max_rows, seed))
+    return rows if max_rows is None else itertools.compress(rows, _draw(parts, max_rows))
 
 
 def identify(sources: list[str]) -> list[str]:
@@ -65,8 +65,13 @@ def _find(sources: list[str]) -> list[Path | str]:
     """Files as paths, Hub ids as strings."""
     parts: list[Path | str] = []
     for source in sources:
-        path = Path(source).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not source:
+            raise UserError("The name of a data source is empty. Give a file, folder, glob or Hub id.")
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's fails on an unknown user)
+        try:
+            matches = _matches(path)
+        except OSError as error:
+            raise UserError(f"Cannot read {source}: {error.strerror}.") from None
         files = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
         looks_local = source.lower().endswith((*SUFFIXES, ".gz", ".csv", ".txt")) or path.parent.exists()
         if files:
@@ -85,6 +90,13 @@ def _find(sources: list[str]) -> list[Path | str]:
     return parts
 
 
+def _matches(path: Path) -> list[Path]:
+    """The part of the path that exists is taken as it is, brackets and all. The rest is a pattern."""
+    base = next(each for each in (path, *path.parents) if each.exists())
+    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    return [path] if base == path else sorted(base / name for name in names)
+
+
 def _files_in(folder: Path) -> list[Path]:
     return sorted(
         file
@@ -95,14 +107,14 @@ def _files_in(folder: Path) -> list[Path]:
     )
 
 
-def _draw(parts: list[Path | str], count: int, seed: int) -> np.ndarray:
+def _draw(parts: list[Path | str], count: int) -> np.ndarray:
     """Which rows to keep: the same share of every file, chosen by a hash of each row's content.
 
     So reordering a file keeps the same rows, and a larger count keeps all those of a smaller one.
     """
     hashes, ranks = [], []
     for part in parts:
-        digests = (hashlib.sha256(ascii((seed, row.value)).encode()).digest() for row in _read(part))
+        digests = (hashlib.sha256(ascii((DRAW_SEED, row.value)).encode()).digest() for row in _read(part))
         hashes.append(np.fromiter((int.from_bytes(digest[:8]) for digest in digests), np.uint64))
         ranks.append(hashes[-1].argsort(kind="stable").argsort() / max(len(hashes[-1]), 1))
     order = np.lexsort((np.concatenate(hashes), np.concatenate(ranks)))
@@ -118,76 +130,21 @@ def _read(part: Path | str) -> Iterator[Row]:
     elif part.suffix.lower() == ".parquet":
         values = enumerate(map(_without_nulls, _read_parquet(part)), 1)
     else:
-        values = _read_json(part)
+        values = read_json(part)
     source = str(part)
     try:
         for number, value in values:
-            yield Row(source, number, UnusableRow(TOO_DEEP) if _is_too_deep(value) else value)
+            yield Row(source, number, _within_limits(value))
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"Cannot read {source}: {error}") from None
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nested = [item for item in level if isinstance(item, (dict, list))]
-        if not nested:
-            return False
-        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    return True
-
-
-def _read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    # Bytes that are not UTF-8 become lone surrogates, which cost their own row only.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        head = file.read(4096).lstrip()
-        file.seek(0)
-        is_indented = head.partition("\n")[0].strip() == "{"
-        yield from enumerate(_values(file), 1) if head.startswith("[") or is_indented else _lines(file)
-
-
-def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise ValueError(f"line {number} is longer than {MAX_ROW_CHARACTERS:,} characters.")
-        if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their byte-order marks
-            try:
-                yield number, json.loads(line)
-            except ValueError as error:
-                yield number, UnusableRow("not valid JSON in UTF-8", str(error).replace("line 1 ", ""))
-            except RecursionError:
-                yield number, UnusableRow(TOO_DEEP)
-
-
-def _values(file: IO[str]) -> Iterator[Any]:
-    """The items of a JSON array, or indented objects one after another, holding one at a time."""
-    decode = json.JSONDecoder().raw_decode
-    text = file.read(1 << 16).lstrip()
-    in_array = text.startswith("[")
-    at, number = int(in_array), 1
-    while True:
-        at = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
-        if in_array and text.startswith("]", at):
-            in_array, at = False, at + 1
-            continue
-        try:
-            value, at = decode(text, at)
-        except RecursionError:
-            raise ValueError(f"row {number} is {TOO_DEEP}.") from None
-        except json.JSONDecodeError as error:
-            text, at = text[at:], 0
-            if len(text) <= MAX_ROW_CHARACTERS and (more := file.read(max(len(text), 1 << 16))):
-                text += more
-                continue
-            if not text and not in_array:
-                return
-            limit = (
-                f", or is over {MAX_ROW_CHARACTERS:,} characters" if len(text) > MAX_ROW_CHARACTERS else ""
-            )
-            raise ValueError(f"row {number} is cut short or is not valid JSON{limit}: {error.msg}.") from None
-        yield value
-        number += 1
+def _within_limits(value: Any) -> Any:
+    try:
+        check_limits(value)
+    except UnusableRow as problem:
+        return problem
+    return value
 
 
 def _read_parquet(path: Path) -> Iterator[dict]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,13 +11,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from draftsmith.data.answers import Renderer
-from draftsmith.data.rows import Chat, UnusableRow
+from draftsmith.data.rows import Chat
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target
+from draftsmith.spec import target_config
+
+logger = logging.getLogger(__name__)
 
 Pieces = dict[str, list[int]]  # the ids of the text from one role marker to the next, within one chat
 
@@ -146,10 +150,14 @@ def load_tokenizer(target: TargetSection) -> Any:
 def load_template(
     target: TargetSection, template_file: Path | None = None, options: dict | None = None
 ) -> ChatTemplate:
-    language_model = read_target(target).config
-    wrapper = AutoConfig.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
-    ends: list = [getattr(config, "eos_token_id", None) for config in (language_model, wrapper)]
+    whole = target_config(target)
+    configs = (whole, whole.get_text_config(decoder=True))
+    ends: list = [getattr(config, "eos_token_id", None) for config in configs]
     with suppress(OSError):  # not every model has a generation config
         ends.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
     stop_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-    return ChatTemplate(load_tokenizer(target), template_file, options, stop_ids)
+    template = ChatTemplate(load_tokenizer(target), template_file, options, stop_ids)
+    for name in options or ():
+        if not re.search(rf"\b{re.escape(str(name))}\b", str(template.renderer.source)):
+            logger.warning("The chat template never reads the option '%s'. Check its spelling.", name)
+    return template

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import multiprocessing
 import os
 import signal
@@ -14,12 +15,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from draftsmith.data.rows import Chat, Text, UnusableRow, parse_row
+from draftsmith.data.rows import Chat, Text, parse_row
 from draftsmith.data.sources import Row
-from draftsmith.data.template import ChatTemplate, Sample, load_template
+from draftsmith.data.template import Sample, load_template
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
-from draftsmith.spec import read_target
+from draftsmith.spec import longest_sample, read_target
 
 BATCH_ROWS = 64
 MAX_WORKERS = 16
@@ -43,12 +45,8 @@ class Tokenised:
 class RowTokeniser:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.template: ChatTemplate = load_template(
-            recipe.target, recipe.data.chat_template, recipe.data.template_options
-        )
-        target = read_target(recipe.target)
-        self.vocab_size = target.vocab_size
-        self.max_length = min(recipe.data.max_length, target.max_positions)
+        self.template = load_template(recipe.target, recipe.data.chat_template, recipe.data.template_options)
+        self.vocab_size, self.max_length = read_target(recipe.target).vocab_size, longest_sample(recipe)
 
     def __call__(self, row: Row) -> Tokenised:
         result = Tokenised(row.source, row.number)
@@ -128,6 +126,7 @@ def _start_worker(recipe: Recipe) -> None:
 
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
+    logging.disable()  # the parent has given the same warnings
     threading.Thread(target=exit_with_parent, daemon=True).start()
     _worker = RowTokeniser(recipe)
 

@@ -171,7 +171,9 @@ def test_callers_at_once_share_one_build(recipe_for, builds):
     assert len(builds) == len({data.fingerprint for data in corpora}) == 1
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "mask.bin", "lengths.bin", "held_out.bin", "corpus.json"])
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "mask.bin", "lengths.bin", "numbers.bin", "held_out.bin", "corpus.json"]
+)
 def test_a_truncated_cache_is_built_again(recipe_for, builds, name):
     recipe = recipe_for(numbered(5))
     before = texts(prepare(recipe), range(5))

@@ -4,9 +4,9 @@ import tracemalloc
 
 import pytest
 
-from draftsmith.data import sources
 from draftsmith.data.rows import UnusableRow, parse_row
 from draftsmith.data.sources import read_rows
+from draftsmith.data.values import MAX_ROW_CHARACTERS
 from draftsmith.errors import UserError
 from tests.data.chats import assistant, calling, numbered, user, write_lines
 
@@ -71,7 +71,8 @@ def test_folders_and_globs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "source", ["chats", "chats.jsonl", "dat/chats.jsonl", "data/chts", "data/*", "/no/such"]
+    "source",
+    ["chats", "chats.jsonl", "dat/chats.jsonl", "data/chts", "data/*", "/no/such", "~nobody1/a.jsonl"],
 )
 def test_a_mistyped_path_is_refused_before_reading_and_never_sent_to_the_hub(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
@@ -114,16 +115,38 @@ def test_a_bad_line_costs_only_itself(tmp_path):
         ("a.json", b'[{"text": "a"}, {"text"', "row 2 is cut short"),
         ("a.json", b'[{"text": "a"}', "row 2 is cut short"),
         ("a.jsonl.gz", gzip.compress(json.dumps(numbered(99)).encode())[:-30], "Cannot read"),
-        ("a.jsonl", LINES.encode(), "line 3 is longer than 1,000"),
-        ("a.json", json.dumps(ROWS).encode(), "row 3 .* over 1,000"),
+        ("a.json", b'[{"text": "a"}, ' + b"[" * 200_000, "row 2 is nested more than 64 deep"),
     ],
-    ids=["cut row", "unclosed array", "cut gzip", "long line", "long item"],
+    ids=["cut row", "unclosed array", "cut gzip", "deep item"],
 )
-def test_broken_and_oversized_files(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(sources, "MAX_ROW_CHARACTERS", 1000)
+def test_broken_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         values(tmp_path / name)
+
+
+@pytest.mark.parametrize(("opening", "place"), [('{"text": "a"}\n', "line 2"), ('[{"text": "a"},', "row 2")])
+def test_an_oversized_row_is_refused_without_reading_the_rest(tmp_path, opening, place):
+    too_long = gzip.compress(f'{opening}{{"text": "'.encode() + b"x" * (MAX_ROW_CHARACTERS + 200_000), 1)
+    (tmp_path / "a.json.gz").write_bytes(too_long + b"damage that is never reached")
+    with pytest.raises(UserError, match=f"{place} is longer than 16,777,216 characters"):
+        values(tmp_path)
+
+
+def test_an_oversized_parquet_row_costs_only_itself(tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    import pyarrow
+
+    parquet.write_table(pyarrow.table({"text": ["x" * MAX_ROW_CHARACTERS, "fine"]}), tmp_path / "a.parquet")
+    too_long, fine = values(tmp_path)
+    assert too_long.reason == "longer than 16,777,216 characters" and fine == {"text": "fine"}
+
+
+def test_an_empty_name_is_not_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "a.jsonl", ROWS)
+    with pytest.raises(UserError, match="is empty"):
+        read_rows([""])
 
 
 def test_an_array_streams(tmp_path):
@@ -141,7 +164,6 @@ def test_max_rows_draws_from_every_source_whatever_the_order(tmp_path):
     drawn = values(*paths, max_rows=50)
     assert sum(row in first for row in drawn) == sum(row in second for row in drawn) == 25
     assert drawn[:25] != first[:25]
-    assert drawn != values(*paths, max_rows=50, seed=1)
     assert values(*paths, max_rows=500) == first + second
 
     write_lines(tmp_path / "a.jsonl", first[::-1])

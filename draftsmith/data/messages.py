@@ -1,0 +1,102 @@
+"""A chat's messages and tools, in OpenAI's or ShareGPT's form, to OpenAI's."""
+
+import json
+from typing import Any
+
+from draftsmith.data.unusable import UnusableRow
+from draftsmith.data.values import (
+    as_fields,
+    as_ids,
+    as_json,
+    as_list,
+    as_text,
+    decoded,
+    first_given,
+    is_parts,
+)
+
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def parse_messages(items: list) -> list[dict]:
+    messages: list[dict] = []
+    for item in items:
+        message = _message(as_fields(item, "a message"))
+        role = message["role"]
+        if role == "system" and message["content"] is None:
+            continue
+        if role not in ("user", "assistant") or not messages or messages[-1]["role"] != role:
+            messages.append(message)
+        elif "tool_calls" in message and not message["content"]:  # ShareGPT gives a call a turn of its own
+            messages[-1]["content"] = messages[-1]["content"] or ""
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            raise UnusableRow(f"two {role} turns in a row")
+    if not any(message["role"] == "user" for message in messages):
+        raise UnusableRow("no user turn")
+    _link_calls(messages)
+    return messages
+
+
+def parse_tool(value: Any) -> dict:
+    tool = as_fields(value, "a tool")
+    return {"type": "function", "function": as_json(as_fields(tool.get("function", tool), "a tool"))}
+
+
+def _message(item: dict) -> dict:
+    if "role" not in item and "from" not in item:
+        raise UnusableRow("a message has no role", "has " + ", ".join(item))
+    speaker = as_text(item.get("role", item.get("from"))).strip().lower()
+    if speaker not in ROLES:
+        raise UnusableRow("unknown role", repr(speaker))
+    role, content = ROLES[speaker], item.get("content", item.get("value"))
+    calls = item.get("tool_calls") or item.get("function_call")
+    if speaker == "function_call":
+        calls, content = content, ""
+    if role == "tool" and not isinstance(content, str) and not is_parts(content):
+        content = "" if content is None else json.dumps(as_json(content), ensure_ascii=False)
+    if content is None and role == "user":
+        raise UnusableRow("a user turn has no content")
+
+    message: dict[str, Any] = {"role": role, "content": None if content is None else as_text(content)}
+    message |= {key: as_text(item[key]) for key in ("name", "tool_call_id") if key in item}
+    if role == "assistant":
+        if reasoning := first_given(item, REASONING_KEYS):
+            message["reasoning_content"] = as_text(reasoning)
+        if calls and (calls := as_list(calls, "tool calls")):
+            message["tool_calls"] = [_call(as_fields(call, "a tool call")) for call in calls]
+        if "token_ids" in item:
+            message["token_ids"] = as_ids(item["token_ids"])
+        if content is None and (calls or reasoning):
+            message["content"] = ""
+    return message
+
+
+def _call(call: dict) -> dict:
+    function = as_fields(call.get("function", call), "a tool call")
+    if "name" not in function:
+        raise UnusableRow("a tool call has no name")
+    # Arguments that are not valid JSON stay the string that the model wrote.
+    arguments = decoded(function.get("arguments", function.get("parameters")) or {})
+    function = {"name": as_text(function["name"]), "arguments": as_json(arguments)}
+    return {"id": as_text(call.get("id", "")), "type": "function", "function": function}
+
+
+def _link_calls(messages: list[dict]) -> None:
+    """Give each call an id, and each result that lacks one the id of the oldest unanswered call."""
+    count = 0
+    unanswered: list[str] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            for call in message.get("tool_calls", []):
+                count += 1
+                call["id"] = call["id"] or f"call{count:05}"
+            unanswered = [call["id"] for call in reversed(message.get("tool_calls", []))]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop())
