@@ -55,7 +55,10 @@ def by_context(trials: Sequence[Trial]) -> list[Group]:
         for count in trial.speculative.accepted:
             accepted[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(count)
             context += count + 1
-    return [_group(f"up to {end:,}", accepted[end]) | {"up_to": end} for end in sorted(accepted)]
+    names = {end: f"{end // 2 + 1:,} to {end:,}" for end in accepted} | {
+        SHORTEST_CONTEXT: f"up to {SHORTEST_CONTEXT}"
+    }
+    return [_group(names[end], accepted[end]) | {"up_to": end} for end in sorted(accepted)]
 
 
 def context_warnings(groups: list[Group]) -> list[str]:

@@ -105,7 +105,8 @@ def run_trials(
             conversation.add_answer(runs[True][0].tokens)
             count += 1
             question = conversation.messages[-2]["content"]
-            yield Trial(turn.prompt, *runs[True], *runs.get(False, (None, 0.0)), chat.category, question)
+            (speculative, seconds), (plain, plain_seconds) = runs[True], runs.get(False, (None, 0.0))
+            yield Trial(turn.prompt, speculative, seconds, plain, plain_seconds, chat.category, question)
     if not count:
         raise UserError("\n  ".join(["None of the prompts can be answered.", *skipped.lines()]))
     for line in skipped.lines():

@@ -1,6 +1,5 @@
 """Gather what a folder holds, and fill in the page."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -71,20 +70,18 @@ def _gather(folder: Path) -> dict[str, Any]:
         "verdict": verdict.verdict(loads),
         "stale": stored.keys() - current.keys(),
         "unreadable": {name for name in RESULTS if (folder / f"{name}.json").exists()} - stored.keys(),
-        "commands": {name: _command(name, target, draft, recipe) for name in RESULTS},
+        "arguments": _arguments(folder, target, draft, recipe),
         "serve_commands": serve_commands,
     }
 
 
-def _command(name: str, target: str, draft: str, recipe: dict[str, Any] | None) -> str:
-    words = ["draftsmith", name, "--target", target, "--draft", draft, "--prompts", "held-out.jsonl"]
-    if name == "bench":
-        words += ["--engine", "vllm"]
-    if recipe and recipe["data"]["chat_template"]:
-        words += ["--chat-template", recipe["data"]["chat_template"]]
-    if recipe and recipe["data"]["template_options"]:
-        words += ["--template-options", json.dumps(recipe["data"]["template_options"])]
-    return shlex.join(words)
+def _arguments(folder: Path, target: str, draft: str, recipe: dict[str, Any] | None) -> str:
+    """Those with which `eval` and `bench` measure this draft, and report to this folder."""
+    if recipe:
+        was_moved = Path(recipe["output_dir"]).resolve() != folder.resolve()
+        return shlex.join([str(folder / "recipe.yaml"), *[f"output_dir={folder}"] * was_moved])
+    out = ["--out", str(folder)] * (folder != files.default_folder(draft))
+    return shlex.join(["--target", target, "--draft", draft, "--prompts", "held-out.jsonl", *out])
 
 
 def pieces(sample: dict[str, str]) -> list[tuple[str, bool]]:

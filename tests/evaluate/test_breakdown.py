@@ -30,7 +30,7 @@ def test_categories_pool_their_rounds_and_are_few():
 def test_a_round_counts_under_its_own_context_length():
     # The rounds start with 125, 128, 129 and 3,001 tokens.
     groups = breakdown.by_context([trial([2, 0, 3], prompt=124), trial([1], prompt=3000)])
-    assert table(groups) == [("up to 128", 2, 2), ("up to 256", 4, 1), ("up to 4,096", 2, 1)]
+    assert table(groups) == [("up to 128", 2, 2), ("129 to 256", 4, 1), ("2,049 to 4,096", 2, 1)]
 
 
 @pytest.mark.parametrize(("long", "warns"), [([1] * 50, True), ([1] * 5, False), ([2] * 50, False)])

@@ -33,6 +33,7 @@ def test_outside_a_run_the_page_is_of_the_draft_measured_last(tmp_path):
     assert "1.77" in Page(save_result(tmp_path, "eval", eval_result("org/one")))["verdict"]
     page = Page(save_result(tmp_path, "eval", eval_result("org/two")))
     assert "1.77" not in page["body"] and "1.75" in page["acceptance"] and "org/two" in page["header"]
+    assert f"--draft org/two --prompts held-out.jsonl --out {tmp_path}" in page["verdict"]
 
 
 def test_only_a_runs_export_reports_beside_itself(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def test_the_page_leads_with_whether_serving_got_faster(speedups, answer, figure
 
 def test_a_missing_section_names_its_command_and_eval_is_not_taken_for_serving(tmp_path):
     run = write_run(tmp_path / "my run")
-    page, files = Page(write_report(run)), f"--target model --draft '{run}/draft'"
+    page, files = Page(write_report(run)), f"'{run}/recipe.yaml'"
     assert f"draftsmith bench {files}" in page["verdict"]
     assert f"draftsmith eval {files}" in page["acceptance"]
     assert "draftsmith train" in page["training"]
@@ -40,11 +40,13 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(tmp_path):
     def page_with(text):
         lines = [{"step": 0, "validation": validation(1.5)}, logged(1, validation=validation(1.6))]
         run = write_run(tmp_path / text, lines, model=text, init_from=text)
-        save_result(run, "eval", eval_result(run / "draft", text + "\x1b\u202e\ud800" * (text != "plain")))
+        save_result(
+            run, "eval", eval_result(run / "draft", text + "\x1b\u202e\ud800" * (text != "plain text"))
+        )
         return Page(save_result(run, "bench", bench_result(run / "draft", {1: [2]}, text)))
 
     text = "\"'></title></pre><script>alert(1)</script><img src=x>{{7*7}}&amp;"
-    page, plain = page_with(text), page_with("plain")
+    page, plain = page_with(text), page_with("plain text")
     assert page.elements == plain.elements
     for part in ("title", "header", "verdict", "serving", "acceptance", "mark", "change", "serve"):
         assert text in page[part]
