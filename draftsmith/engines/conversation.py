@@ -60,6 +60,7 @@ class Conversation:
     max_length: int
     key: str = ""
     place: str = ""  # the source and row, for messages
+    category: Any = None  # the row's, by which `eval` groups its results
     messages: list[dict] = field(default_factory=list)  # up to the last new answer
     is_cut: bool = False
 
@@ -93,4 +94,5 @@ class Conversation:
 
     def as_row(self) -> dict:
         tools = {"tools": self.tools} if self.tools else {}
-        return {"messages": self.messages, **tools, "vocabulary_id": self.template.vocabulary_id}
+        category = {"category": self.category} if isinstance(self.category, str) else {}
+        return {"messages": self.messages, **tools, **category, "vocabulary_id": self.template.vocabulary_id}

@@ -13,46 +13,46 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from draftsmith.data.rows import UnusableRow
 from draftsmith.data.sources import read_rows
-from draftsmith.data.template import load_template
 from draftsmith.data.tokenise import RowTokeniser
-from draftsmith.engines.conversation import Conversation, Reasons, Turn, outline, parse_chat
-from draftsmith.engines.generate import generate
+from draftsmith.data.unusable import Reasons, UnusableRow
+from draftsmith.engines.answerers import Answerer, open_answerer
+from draftsmith.engines.conversation import Conversation, Turn, outline, parse_chat
 from draftsmith.engines.regenerated_file import RegeneratedFile, open_regenerated
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.target import Target, load_target
+from draftsmith.engines.target import Target
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
-from draftsmith.spec import default_device, read_target
 
-WINDOW_BATCHES = 16  # read ahead, so that prompts of like length can share a batch
+SHAPING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k")
 LOG_SECONDS = 60
 
 logger = logging.getLogger(__name__)
+progress_logger = logger.getChild("progress")
 
 
 def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
-    """Answer the chats that `recipe.regenerated_file` lacks. The target is loaded only if there are any."""
+    """Answer the chats that `recipe.regenerated_file` lacks. Nothing is loaded or started if there are none.
+
+    Of the ranks of a run, whichever locks the file first does the work, and frees the GPUs before it lets go.
+    """
     job = _Job(recipe)
     # A first pass refuses unreadable sources before anything is written, and sizes the progress bar.
     total = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
     if recipe.data.regenerate and recipe.data.validation:
-        _check_validation(recipe)
+        _check_validation(recipe, job.tokeniser)
     path = recipe.regenerated_file
     with open_regenerated(path, job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
-        window = recipe.regenerate.batch_size * WINDOW_BATCHES
-        if waiting := list(itertools.islice(turns, window)):
-            target = target or load_target(recipe.target, default_device())
+        if first := next(turns, None):
             console = Console(stderr=True)
-            with Progress(console=console, disable=not console.is_terminal, transient=True) as progress:
+            with (
+                open_answerer(recipe, job.tokeniser, target) as answerer,
+                Progress(console=console, disable=not console.is_terminal, transient=True) as progress,
+            ):
                 bar = progress.add_task("Regenerating", total=total)
-                while waiting:
-                    for conversation in job.answer(target, waiting):
-                        file.append(conversation.key, conversation.as_row())
-                        progress.update(bar, completed=job.counts["generated"] + job.counts["resumed"])
-                    waiting += itertools.islice(turns, window)
+                for conversation in job.answer(answerer, itertools.chain([first], turns)):
+                    file.append(conversation.key, conversation.as_row())
+                    progress.update(bar, completed=job.counts["generated"] + job.counts["resumed"])
         stale = file.keep(job.keys)
         rows = len(file.offsets) - stale
 
@@ -73,9 +73,9 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
 
 
-def _check_validation(recipe: Recipe) -> None:
+def _check_validation(recipe: Recipe, tokeniser: RowTokeniser) -> None:
     """Training would refuse it too, but only after all the answers have been generated."""
-    rows = map(RowTokeniser(recipe), read_rows(recipe.data.validation))
+    rows = map(tokeniser, read_rows(recipe.data.validation))
     if not any(row.samples for row in rows):
         raise UserError(
             "No row of data.validation has a usable answer, and only data.train is regenerated. "
@@ -86,9 +86,8 @@ def _check_validation(recipe: Recipe) -> None:
 class _Job:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.options = recipe, recipe.regenerate
-        self.template = load_template(recipe.target, recipe.data.chat_template, recipe.data.template_options)
-        self.max_length = min(recipe.data.max_length, read_target(recipe.target).max_positions)
-        self.sampling = Sampling(self.options.temperature, self.options.top_k, self.options.top_p)
+        self.tokeniser = RowTokeniser(recipe)
+        self.template = self.tokeniser.template
         self.keys: list[str] = []  # in the input's order
         self.counts = dict.fromkeys(("resumed", "generated", "answers", "tokens", "cut"), 0)
         self.dropped, self.shortened = Reasons(), Reasons()
@@ -97,18 +96,12 @@ class _Job:
     def settings(self) -> dict[str, Any]:
         """All that shapes an answer, by recipe key."""
         data, model = self.recipe.data, self.recipe.target.model
-        own = self.template.tokenizer.chat_template
-        text = data.chat_template.read_text("utf-8-sig") if data.chat_template else own
         return {
             "target.model": str(Path(model).resolve()) if Path(model).is_dir() else model,
-            "data.chat_template": _digest([text, self.template.vocabulary_id]),
+            "data.chat_template": _digest([self.template.renderer.source, self.template.vocabulary_id]),
             "data.template_options": data.template_options,
             "data.max_length": data.max_length,
-            **{
-                f"regenerate.{key}": value
-                for key, value in self.options
-                if key not in ("output", "batch_size")
-            },
+            **{f"regenerate.{key}": getattr(self.options, key) for key in SHAPING_KEYS},
         }
 
     def first_turns(self, file: RegeneratedFile) -> Iterator[Turn]:
@@ -125,23 +118,32 @@ class _Job:
                 if file.has(key):
                     self.counts["resumed"] += 1
                     continue
-                limits = (self.options.max_new_tokens, self.max_length)
-                yield Conversation(messages, chat.tools, self.template, *limits, key, place).next_turn()
+                limits = (self.options.max_new_tokens, self.tokeniser.max_length)
+                category = row.value.get("category") if isinstance(row.value, dict) else None
+                yield Conversation(
+                    messages, chat.tools, self.template, *limits, key, place, category
+                ).next_turn()
             except UnusableRow as error:
                 self.dropped.add(place, error)
 
-    def answer(self, target: Target, waiting: list[Turn]) -> Iterator[Conversation]:
+    def answer(self, answerer: Answerer, turns: Iterator[Turn]) -> Iterator[Conversation]:
         """Yield each conversation once it has all the answers it can get."""
-        for turn in generate(target, waiting, self.sampling, self.template.stop_ids, self.options.batch_size):
+        for turn, problem in answerer.answer(turns):
             conversation = turn.conversation
-            conversation.add_answer(turn.answer)
-            self._count(turn)
-            if conversation.has_next_turn and not conversation.is_cut:
-                try:
-                    waiting.append(conversation.next_turn())
-                    continue
-                except UnusableRow as error:
-                    self.shortened.add(conversation.place, error)
+            if problem and not conversation.messages:
+                self.dropped.add(conversation.place, problem)
+                continue
+            if not problem:
+                conversation.add_answer(turn.answer)
+                self._count(turn)
+                if conversation.has_next_turn and not conversation.is_cut:
+                    try:
+                        answerer.waiting.append(conversation.next_turn())
+                        continue
+                    except UnusableRow as error:
+                        problem = error
+            if problem:
+                self.shortened.add(conversation.place, problem)
             self.counts["generated"] += 1
             yield conversation
 
@@ -151,7 +153,7 @@ class _Job:
         self.counts["cut"] += turn.conversation.is_cut
         if time.monotonic() - self.logged_at > LOG_SECONDS:
             self.logged_at = time.monotonic()
-            logger.info("Regenerated %(generated)d chats and %(tokens)d tokens so far", self.counts)
+            progress_logger.info("Regenerated %(generated)d chats and %(tokens)d tokens so far", self.counts)
 
 
 def _digest(value: Any) -> str:

@@ -2,11 +2,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftsmith.data.rows import parse_row
 from draftsmith.data.template import load_template
 from draftsmith.engines.regenerate import regenerate
+from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from tests import tiny
@@ -117,7 +119,7 @@ def test_unusable_rows_and_cut_answers_are_counted(make):
     rows = [{"turns": ["One", "Two"]}, {"text": "no"}, {"prompt": "x" * 99}, {"prompt": "x" * 43}, [1]]
     recipe = make(rows, data={"max_length": 64})
     summary = regenerate(recipe)
-    places = {reason: entry["rows"][0][-2:] for reason, entry in summary["dropped"].items()}
+    places = {reason: entry["places"][0][-2:] for reason, entry in summary["dropped"].items()}
     assert sorted(places.values()) == [":2", ":3", ":5"]
     assert any("64 tokens" in reason for reason in places)
     assert summary["cut"] == 2
@@ -182,3 +184,19 @@ def test_validation_without_answers_is_refused_before_anything_is_generated(make
     assert not recipe.regenerated_file.exists()
     (tmp_path / "held.jsonl").write_text('{"prompt": "Why?", "response": "Because."}\n')
     assert regenerate(recipe)["generated"] == 1
+
+
+def test_running_out_of_memory_names_the_setting_and_keeps_the_answers(make, monkeypatch):
+    recipe = make(PROMPTS)
+    target = load_target(recipe.target, "cpu")
+    logits = target.logits
+
+    def fail_after_a_batch(final):
+        if len(written(recipe)) >= 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return logits(final)
+
+    monkeypatch.setattr(target, "logits", fail_after_a_batch)
+    with pytest.raises(UserError, match=r"Lower regenerate\.batch_size from 4"):
+        regenerate(recipe, target)
+    assert regenerate(recipe)["resumed"] == 4

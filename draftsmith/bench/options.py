@@ -1,0 +1,67 @@
+"""What `bench` is told: how to load the servers, and which servers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+
+from draftsmith.errors import UserError
+from draftsmith.recipe import EngineSection, Recipe, Section
+
+ENGINES = ("vllm", "sglang")
+USUAL_REQUESTS, WAVES = 32, 4  # a pass has at least this many requests, and this many for each client
+WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
+
+
+class BenchOptions(Section):
+    concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
+    draft_tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], WITH_COMMAS] = ()
+    requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256
+    temperature: NonNegativeFloat = 0.0
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    compare: bool = True
+
+    def count(self, concurrency: int, prompts: int) -> int:
+        """The requests of a pass."""
+        return max(self.requests or max(min(prompts, USUAL_REQUESTS), WAVES * concurrency), concurrency)
+
+
+@dataclass(frozen=True)
+class Urls:
+    with_draft: str
+    without: str
+    served_model: str | None = None
+
+
+def choose_servers(
+    recipe: Recipe | None,
+    engine: str | None,
+    python: Path | None,
+    args: str | None,
+    tensor_parallel: int | None,
+    draft_tokens: list[str] | None,
+    url: str | None,
+    baseline_url: str | None,
+    served_model: str | None,
+) -> tuple[EngineSection, Urls | None]:
+    """How to start an engine, from the recipe's `engine` keys and the options, or else the given servers."""
+    section = recipe.engine if recipe else EngineSection()
+    if url or baseline_url or served_model:
+        if not (url and baseline_url):
+            raise UserError("Give both --url, a server with the draft, and --baseline-url, one without.")
+        if engine or python or args or tensor_parallel or draft_tokens:
+            raise UserError(
+                "With --url no engine is started. Remove --engine, --python, --engine-args, "
+                "--tensor-parallel and --draft-tokens."
+            )
+        return section, Urls(url, baseline_url, served_model)
+    if engine and engine not in ENGINES:
+        raise UserError(f"--engine must be {' or '.join(ENGINES)}, not {engine!r}.")
+    keys = section.model_dump() | {"replicas": 1}
+    if engine and section.backend in ENGINES and engine != section.backend:
+        keys |= {"python": None, "args": ""}  # these are the other engine's
+    given = {"backend": engine, "python": python, "args": args, "tensor_parallel": tensor_parallel}
+    return EngineSection(**keys | {key: value for key, value in given.items() if value is not None}), None

@@ -1,0 +1,68 @@
+"""One timed pass of requests through a server."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from draftsmith.bench import counters
+from draftsmith.data.template import ChatTemplate
+from draftsmith.engines.generate import Request
+from draftsmith.engines.sampling import Sampling
+from draftsmith.engines.serving.client import Reply, Server, completion
+from draftsmith.engines.serving.dispatch import dispatch
+
+
+@dataclass(frozen=True)
+class Pass:
+    answers: list[list[int]]  # in the requests' order
+    seconds: float
+    waited: float  # the requests' seconds, summed
+    acceptance: counters.Acceptance | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.answers))
+
+
+def replay(
+    server: Server,
+    requests: Sequence[Request],
+    count: int,
+    concurrency: int,
+    sampling: Sampling,
+    template: ChatTemplate,
+    stops: bool = False,
+) -> Pass:
+    """Send `count` requests, going round the list. Unless it `stops`, an answer runs to its full length."""
+    salt = uuid.uuid4().hex
+
+    def body(index: int) -> dict[str, Any]:
+        lap, place = divmod(index, len(requests))
+        sent = completion(requests[place], sampling, template)
+        # Prompts may share cached prefixes with each other, but none finds itself there from an earlier lap.
+        sent["cache_salt"] = f"{salt}-{lap}"
+        if server.model.owned_by == "sglang":
+            sent["return_spec_tokens_details"] = True
+        return sent if stops else sent | {"ignore_eos": True, "stop_token_ids": []}
+
+    console, before = Console(stderr=True), server.metrics()
+    replies: dict[int, Reply] = {}
+    arriving = dispatch([server], range(count), body, concurrency, retries=False)
+    start = end = time.perf_counter()
+    title = f"Concurrency {concurrency}"
+    for index, reply in track(
+        arriving, title, count, console=console, transient=True, disable=not console.is_terminal
+    ):
+        assert isinstance(reply, Reply)
+        replies[index], end = reply, time.perf_counter()
+    return Pass(
+        [replies[index].tokens(template) for index in range(count)],
+        end - start,
+        sum(reply.seconds for reply in replies.values()),
+        counters.from_replies(replies.values()) or counters.from_metrics(before, server.metrics()),
+    )

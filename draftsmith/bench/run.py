@@ -1,0 +1,178 @@
+"""Time a server without the draft, then with it, on the same requests."""
+
+import itertools
+import logging
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.bench.compare import compare, differences
+from draftsmith.bench.options import BenchOptions, Urls
+from draftsmith.bench.replay import Pass, replay
+from draftsmith.bench.summary import Timing, summarise
+from draftsmith.bench.workload import Workload
+from draftsmith.data.template import load_template
+from draftsmith.engines.generate import Request
+from draftsmith.engines.sampling import Sampling
+from draftsmith.engines.serving.client import Expected, Server
+from draftsmith.engines.serving.launch import Launcher, find_engine
+from draftsmith.errors import UserError
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.subject import Subject
+from draftsmith.models.formats import read_draft, serve_commands, serving_problems
+from draftsmith.models.formats.serving import ENGINE_NAMES
+from draftsmith.models.resolve import check_config
+from draftsmith.recipe import EngineSection
+from draftsmith.report import identify_draft
+from draftsmith.spec import read_target
+
+WARM_UP_TOKENS = 16
+COMPARED_PROMPTS, COMPARED_TOKENS = 8, 128
+RESERVED_POSITIONS = 64  # of a given server's context, for drafted tokens
+
+logger = logging.getLogger(__name__)
+
+
+def bench(
+    subject: Subject, options: BenchOptions, section: EngineSection, logs: Path, urls: Urls | None = None
+) -> dict[str, Any]:
+    job = _Bench(subject, options)
+    engine = job.use_servers(urls, section.timeout) if urls else job.start_servers(section, logs)
+    comparison = job.compare()
+    summary = summarise(job.timings, job.requests, job.template.stop_ids)
+    return {
+        "version": 1,
+        "engine": engine,
+        "target": subject.target.model,
+        "draft": subject.draft or (urls and urls.with_draft),
+        "draft_id": job.draft_id,
+        "prompts": len(job.requests),
+        "temperature": options.temperature,
+        "runs": summary["runs"],
+        "best": summary["best"],
+        "comparison": comparison,
+        "warnings": job.warnings + summary["warnings"],
+        "serve_commands": job.serve_commands(summary["best"]),
+    }
+
+
+class _Bench:
+    def __init__(self, subject: Subject, options: BenchOptions) -> None:
+        self.subject, self.options, self.loads = subject, options, sorted(set(options.concurrency))
+        self.sampling = Sampling(options.temperature, options.top_k, options.top_p)
+        self.chats = read_prompts(subject.prompts)
+        self.info = read_target(subject.target)
+        self.template = load_template(subject.target, subject.chat_template, subject.template_options)
+        self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
+        self.draft_id = subject.draft and identify_draft(subject.draft)
+        self.requests: list[Request] = []
+        self.timings: list[Timing] = []
+        self.warnings: list[str] = []
+        self.compared: tuple[list[Request], Pass] | None = None
+
+    def start_servers(self, section: EngineSection, logs: Path) -> str:
+        assert self.checkpoint and self.subject.draft
+        engine, config = find_engine(section, "--python"), self.checkpoint.config
+        if problems := serving_problems(config, self.info)[engine]:
+            raise UserError(
+                " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
+            )
+        depths = sorted(set(self.options.draft_tokens) or {-(-config.depth // part) for part in (4, 2, 1)})
+        flags = {depth: self._speculation(engine, depth) for depth in depths}
+        workload = self._workload(self.info.max_positions)
+        launcher = Launcher(engine, section, self.subject.target, self.template, workload.longest)
+        with launcher.start(logs / "bench-no-draft") as [server]:
+            self._time_baseline(server, workload)
+        failures = {}
+        for depth in depths:
+            try:
+                with launcher.start(logs / f"bench-{depth}-tokens", flags[depth]) as [server]:
+                    self._time_draft(server, depth, is_compared=depth == depths[-1])
+            except UserError as error:
+                failures[depth] = error
+        if all(timing.draft_tokens == 0 for timing in self.timings):
+            raise failures[depths[-1]]
+        self.warnings += [f"With {depth} draft tokens: {error}" for depth, error in failures.items()]
+        return engine
+
+    def use_servers(self, urls: Urls, timeout: float) -> str:
+        expected = Expected(self.subject.target.model, self.template, urls.served_model, "--served-model")
+        plain, drafting = (Server(url, expected, timeout) for url in (urls.without, urls.with_draft))
+        contexts = [server.model.max_model_len for server in (plain, drafting)]
+        limit = min([self.info.max_positions, *(size - RESERVED_POSITIONS for size in contexts if size)])
+        self._time_baseline(plain, self._workload(limit))
+        self._time_draft(drafting, None, is_compared=True)
+        return drafting.model.owned_by or "unknown"
+
+    def _speculation(self, engine: str, depth: int) -> list[str]:
+        """The flags of the printed serve command, so that what is timed is what the user is told to run."""
+        assert self.checkpoint and self.subject.draft
+        config, draft = replace(self.checkpoint.config, depth=depth), Path(self.subject.draft).expanduser()
+        check_config(config)
+        words = shlex.split(serve_commands(draft, config, self.info)[engine])
+        return list(itertools.dropwhile(lambda word: not word.startswith("--speculative"), words))
+
+    def _workload(self, limit: int) -> Workload:
+        count = self.options.count(self.loads[-1], len(self.chats))
+        return Workload(self.chats, self.template, count, self.options.max_new_tokens, limit)
+
+    def _time_baseline(self, server: Server, workload: Workload) -> None:
+        logger.info("Answering %d chats without the draft, to fix their lengths.", len(workload.first_turns))
+        self.requests = workload.record(server, self.sampling, self.loads[-1])
+        for concurrency in self.loads:
+            timed = self._time(server, concurrency, "without the draft")
+            if timed.acceptance:
+                raise UserError(f"The server at {server.url} has a draft, so it cannot be the baseline.")
+            self.timings.append(Timing(concurrency, 0, timed))
+
+    def _time_draft(self, server: Server, depth: int | None, is_compared: bool) -> None:
+        for concurrency in self.loads:
+            timed = self._time(
+                server, concurrency, f"with {depth} draft tokens" if depth else "with the draft"
+            )
+            counted = len(timed.acceptance.accepted) if timed.acceptance else None
+            self.timings.append(Timing(concurrency, depth or counted or None, timed))
+        if is_compared and self.options.compare and self.checkpoint:
+            requests = _cut(self.requests[:COMPARED_PROMPTS], COMPARED_TOKENS)
+            served = replay(
+                server, requests, len(requests), len(requests), Sampling(), self.template, stops=True
+            )
+            self.compared = (requests, served) if served.acceptance else None
+
+    def _time(self, server: Server, concurrency: int, description: str) -> Pass:
+        settings = concurrency, self.sampling, self.template
+        replay(server, _cut(self.requests, WARM_UP_TOKENS), concurrency, *settings)
+        timed = replay(server, self.requests, self.options.count(concurrency, len(self.requests)), *settings)
+        logger.info(
+            "Concurrency %d, %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
+        )
+        return timed
+
+    def compare(self) -> dict[str, Any] | None:
+        """After the engines have stopped, when their GPUs are free."""
+        if not (self.compared and self.checkpoint):
+            return None
+        logger.info("Decoding %d of the answers here, to compare acceptance.", len(self.compared[0]))
+        try:
+            comparison = compare(self.subject.target, self.checkpoint, *self.compared)
+        except (UserError, torch.OutOfMemoryError) as error:
+            self.warnings.append(f"Served acceptance was not compared with Draftsmith's. {error}")
+            return None
+        self.warnings += differences(comparison)
+        return comparison
+
+    def serve_commands(self, best: list[dict[str, Any]]) -> dict[str, str]:
+        """With the number of tokens that won at the lightest load where any did."""
+        if not (self.checkpoint and self.subject.draft):
+            return {}
+        config = self.checkpoint.config
+        depth = next((load["draft_tokens"] for load in best if load["draft_tokens"]), config.depth)
+        commands = serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
+        return {ENGINE_NAMES[engine]: command for engine, command in commands.items()}
+
+
+def _cut(requests: list[Request], tokens: int) -> list[Request]:
+    return [replace(request, max_new_tokens=min(request.max_new_tokens, tokens)) for request in requests]

@@ -1,0 +1,116 @@
+"""Timed passes as a result, and that result as text."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from draftsmith.bench.replay import Pass
+from draftsmith.engines.generate import Request
+from draftsmith.errors import printable
+from draftsmith.models.formats.serving import ENGINE_NAMES
+from draftsmith.report.verdict import outcome
+
+MOST_PAST_THE_END = 0.1  # share of a pass's tokens
+REMARKS = {"faster": "", "same": " (no clear gain)", "slower": " (slower)"}
+
+
+@dataclass(frozen=True)
+class Timing:
+    concurrency: int
+    draft_tokens: int | None  # 0 is no draft, and None a server that does not say
+    timed: Pass
+
+
+def summarise(
+    timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Collection[int]
+) -> dict[str, Any]:
+    baselines = {timing.concurrency: timing.timed for timing in timings if timing.draft_tokens == 0}
+    runs = [_run(timing, baselines[timing.concurrency]) for timing in timings]
+    runs.sort(key=lambda run: run["concurrency"])
+    best = [
+        max(load, key=lambda run: run["speedup"])
+        for _, load in itertools.groupby(runs, lambda run: run["concurrency"])
+    ]
+    return {
+        "runs": runs,
+        "best": [{key: run[key] for key in ("concurrency", "draft_tokens", "speedup")} for run in best],
+        "warnings": _doubts(timings, requests, stop_ids),
+    }
+
+
+def _run(timing: Timing, baseline: Pass) -> dict[str, Any]:
+    timed, acceptance = timing.timed, timing.timed.acceptance
+    return {
+        "concurrency": timing.concurrency,
+        "draft_tokens": timing.draft_tokens,
+        "requests": len(timed.answers),
+        "tokens": timed.tokens,
+        "tokens_per_s": timed.tokens / timed.seconds,
+        "ms_per_token": 1000 * timed.waited / timed.tokens,
+        "speedup": (timed.tokens / timed.seconds) / (baseline.tokens / baseline.seconds),
+        "acceptance_length": acceptance.length if acceptance else None,
+        "acceptance_per_position": acceptance.per_position if acceptance else None,
+        "identical": sum(ours == plain for ours, plain in zip(timed.answers, baseline.answers, strict=True)),
+    }
+
+
+def _doubts(timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Collection[int]) -> list[str]:
+    def past_the_end(answer: list[int]) -> int:
+        return next((len(answer) - end for end, token in enumerate(answer, 1) if token in stop_ids), 0)
+
+    def is_as_asked(timed: Pass) -> bool:
+        pairs = zip(timed.answers, itertools.cycle(requests))
+        return all(len(answer) == request.max_new_tokens for answer, request in pairs)
+
+    passes = [timing.timed for timing in timings]
+    past = max(sum(map(past_the_end, timed.answers)) / timed.tokens for timed in passes)
+    doubts = {
+        "The server with the draft counted no drafted tokens. It has no draft, or its metrics are off.": any(
+            timing.draft_tokens != 0 and not timing.timed.acceptance for timing in timings
+        ),
+        "A server did not keep to the lengths asked for, so the passes did not do the same work.": not all(
+            map(is_as_asked, passes)
+        ),
+        f"To keep the lengths equal, up to {past:.0%} of a pass's tokens came after an answer's end. "
+        "Acceptance on those may not be typical.": past > MOST_PAST_THE_END,
+        f"There are only {len(requests)} prompts, so a batch held copies of one. Give more, above all for a "
+        "mixture of experts.": len(requests) < max(timing.concurrency for timing in timings),
+    }
+    return [doubt for doubt, applies in doubts.items() if applies]
+
+
+def print_result(result: dict[str, Any]) -> None:
+    titles = ("Concurrency", "Draft tokens", "Tokens/s", "ms/token", "Acceptance")
+    table = Table(*(Column(title, justify="right") for title in titles), "Speed-up", box=None)
+    for run in result["runs"]:
+        is_baseline, length = run["draft_tokens"] == 0, run["acceptance_length"]
+        table.add_row(
+            str(run["concurrency"]),
+            "no draft" if is_baseline else str(run["draft_tokens"] or "?"),
+            f"{run['tokens_per_s']:,.1f}",
+            f"{run['ms_per_token']:,.2f}",
+            f"{length:.2f}" if length else "",
+            "" if is_baseline else f"{run['speedup']:.2f}x" + REMARKS[outcome(run["speedup"])],
+        )
+    Console(highlight=False).print(table, "")
+    for load in result["best"]:
+        draft = f"{load['draft_tokens']} draft tokens" if load["draft_tokens"] else "the draft"
+        verdict = (
+            "serve without the draft" if load["draft_tokens"] == 0 else f"{load['speedup']:.2f}x with {draft}"
+        )
+        print(f"At concurrency {load['concurrency']}: {verdict}.")
+    if comparison := result["comparison"]:
+        print(
+            "Acceptance length on the same answers: {served:.2f} served, {ours:.2f} here.".format(
+                **comparison
+            )
+        )
+    for warning in result["warnings"]:
+        print(printable(f"Warning: {warning}"))
+    command = result["serve_commands"].get(ENGINE_NAMES.get(result["engine"]))
+    if command and any(load["draft_tokens"] != 0 for load in result["best"]):
+        print(printable(f"\nServe it with:\n\n{command}"))

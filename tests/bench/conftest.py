@@ -1,0 +1,25 @@
+import pytest
+
+from draftsmith.engines.serving import client, dispatch
+from tests.bench.server import FaultyServer
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(dispatch, "FIRST_PAUSE", 0.005)
+    monkeypatch.setattr(dispatch, "LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr(client, "GREETING_PAUSE", 0)
+    monkeypatch.delenv(client.KEY_VARIABLE, raising=False)
+
+
+@pytest.fixture
+def serve(tiny_target):
+    servers = []
+
+    def start(*arguments, folder=tiny_target, **options):
+        servers.append(FaultyServer(folder, *arguments, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()

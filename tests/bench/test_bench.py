@@ -1,0 +1,158 @@
+"""What `bench` sends, and what it makes of timings. `tests/engines/test_serving.py` runs it on real vLLM."""
+
+import json
+
+import pytest
+import yaml
+
+from draftsmith.bench import counters, summary
+from draftsmith.bench.options import choose_servers
+from draftsmith.bench.replay import Pass
+from draftsmith.cli import main
+from draftsmith.data.corpus import prepare
+from draftsmith.engines.generate import Request
+from draftsmith.engines.serving.client import Reply
+from draftsmith.recipe import load_recipe
+from draftsmith.train.run import train
+from tests.bench.server import is_greeting
+
+
+def run_json(capsys, *arguments):
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*map(str, arguments), "--json"])
+    printed = capsys.readouterr()
+    return json.loads(printed.out), printed.err
+
+
+@pytest.fixture
+def given(tmp_path, tiny_target):
+    """The arguments for two running servers."""
+    rows = [{"turns": ["One", "Two"]}, {"prompt": "Three"}, {"prompt": "x" * 3000}]
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return lambda plain, drafting: [
+        *("bench", "--target", tiny_target, "--prompts", str(tmp_path / "prompts.jsonl")),
+        *("--baseline-url", plain.url, "--url", drafting.url, "--out", str(tmp_path / "out")),
+        *("--concurrency", "1,2", "--requests", "5", "--max-new-tokens", "4"),
+    ]
+
+
+def test_both_sides_get_the_same_work_and_no_prompt_can_hit_the_cache(given, serve, capsys, tmp_path):
+    plain, drafting = serve(), serve()
+    result, said = run_json(capsys, *given(plain, drafting))
+    recorded, replayed = plain.asked[:3], plain.asked[3:]
+
+    def work(bodies):
+        return sorted((body["prompt"], body["max_tokens"], body["ignore_eos"]) for body in bodies)
+
+    assert work(replayed) == work(drafting.asked) and len(replayed) == (1 + 5) + (2 + 5)
+    assert {tuple(body["prompt"]) for body in replayed} == {tuple(body["prompt"]) for body in recorded}
+    assert len({(body["cache_salt"], tuple(body["prompt"])) for body in replayed}) == len(replayed)
+    rows = [(run["concurrency"], run["draft_tokens"], run["tokens"]) for run in result["runs"]]
+    assert rows == [(1, 0, 20), (1, None, 20), (2, 0, 20), (2, None, 20)]
+    assert "counted no drafted tokens" in result["warnings"][0] and "Skipped 1 x" in said
+    assert str(tmp_path / "out/report.html") in said and (tmp_path / "out/bench.json").exists()
+
+
+def test_a_failed_request_ends_the_measurement(given, serve):
+    with pytest.raises(SystemExit, match="status 500, overloaded"):
+        main(given(serve(), serve(lambda body, reply: None if is_greeting(body) else (500, "overloaded"))))
+
+
+def test_a_slowdown_is_a_slowdown(capsys):
+    seconds = {(1, 0): 10, (1, 2): 5, (1, 4): 4, (8, 0): 2, (8, 2): 2.5, (8, 4): 4}
+    acceptance = counters.Acceptance(10, [8, 4])
+    timings = [
+        summary.Timing(load, depth, Pass([[1] * 10] * 8, taken, taken * load, acceptance if depth else None))
+        for (load, depth), taken in seconds.items()
+    ]
+    result = summary.summarise(timings, [Request([1], 10)] * 8, {2})
+    assert [tuple(load.values()) for load in result["best"]] == [(1, 4, 2.5), (8, 0, 1)]
+    last = result["runs"][-1]
+    assert (last["tokens_per_s"], last["ms_per_token"], last["speedup"]) == (20, 400, 0.5)
+    assert last["acceptance_length"] == 2.2 and not result["warnings"]
+    summary.print_result(result | {"engine": "vllm", "comparison": None, "serve_commands": {}})
+    printed = capsys.readouterr().out
+    assert "0.50x (slower)" in printed and "At concurrency 8: serve without the draft." in printed
+
+
+def test_unequal_work_is_flagged():
+    timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
+    warnings = " ".join(summary.summarise([timing], [Request([1], 5)], {2})["warnings"])
+    assert "did not keep to the lengths" in warnings and "50% of" in warnings and "only 1 prompts" in warnings
+
+
+def test_sglangs_histograms_give_vllms_positions():
+    def reply(histogram):
+        details = {"spec_correct_drafts_histogram": histogram, "spec_num_proposed_drafts": 3 * sum(histogram)}
+        return Reply(choices=[{}], sglext={"spec_tokens_details": details})
+
+    acceptance = counters.from_replies([reply([1, 2]), Reply(choices=[{}]), reply([0, 1, 4])])
+    assert (acceptance.rounds, acceptance.accepted) == (8, [7, 4, 0])
+
+
+def test_vllms_counters_are_summed_over_engines_and_only_the_change_counts():
+    def metrics(rounds, accepted):
+        name = "vllm:spec_decode_num"
+        return "".join(
+            f'{name}_drafts_total{{engine="{engine}"}} {rounds}\n'
+            f'{name}_drafts_created{{engine="{engine}"}} 1.7e+09\n'
+            f'{name}_accepted_tokens_per_pos_total{{engine="{engine}",position="0"}} {accepted}\n'
+            for engine in range(2)
+        )
+
+    before, after = metrics("999990.0", "5.0"), metrics("1.00001e+06", "20.0")
+    assert counters.from_metrics(before, after) == counters.Acceptance(40, [30])
+    assert counters.from_metrics(after, after) is None
+
+
+def test_a_recipe_gives_the_chats_that_its_run_held_out(tmp_path, tiny_target, capsys):
+    (tmp_path / "data").mkdir()
+    for name in "abc":  # files share their row numbers
+        rows = [{"prompt": f"{name}{number}?", "response": "Because."} for number in range(4)]
+        (tmp_path / f"data/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path, run = tmp_path / "recipe.yml", tmp_path / "run"
+    keys = {
+        "target": {"model": tiny_target},
+        "data": {"train": str(tmp_path / "data")},
+        "output_dir": str(run),
+    }
+    path.write_text(yaml.safe_dump(keys | {"regenerate": {"temperature": 0.5}}))
+    with pytest.raises(SystemExit, match="draftsmith train"):
+        main(["bench", str(path)])
+    train(recipe := load_recipe(path, ["data.validation_fraction=0.25", "train.max_steps=0"]))
+
+    result, said = run_json(capsys, "eval", path, "--max-new-tokens", 3, "--no-baseline")
+    assert (result["answers"], result["temperature"]) == (3, 0.5) and str(run / "report.html") in said
+    corpus, prompts = prepare(recipe), [f"{name}{number}?" for name in "abc" for number in range(4)]
+    held_out = [json.loads(line)["prompt"] for line in (run / "held-out.jsonl").read_text().splitlines()]
+    assert held_out == [prompts[index] for index in corpus.validation]
+
+
+def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(recipe_file):
+    keys = ["backend=vllm", "python=/env/python", "args=--enforce-eager", "tensor_parallel=2", "replicas=4"]
+    recipe = load_recipe(recipe_file, [f"engine.{key}" for key in keys])
+
+    def chosen(engine=None, tensor_parallel=None):
+        section, _ = choose_servers(recipe, engine, None, None, tensor_parallel, None, None, None, None)
+        return section.backend, bool(section.python), section.args, section.tensor_parallel, section.replicas
+
+    assert chosen(tensor_parallel=8) == ("vllm", True, "--enforce-eager", 8, 1)
+    assert chosen("sglang") == ("sglang", False, "", 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench --target t", "Give a recipe, or --draft and --prompts"),
+        ("eval", "Give a recipe, or --target and"),
+        ("bench --url u", "Give both"),
+        ("bench --url u --baseline-url v --draft-tokens 2", "no engine is started"),
+        ("bench --engine tgi", "vllm or sglang"),
+        ("bench --concurrency 1,0", "--concurrency: .* greater than or equal to 1"),
+        ("bench --draft-tokens many", "--draft-tokens: .* integer"),
+    ],
+)
+def test_bad_options_are_refused(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments.split())
