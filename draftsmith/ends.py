@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -17,7 +19,7 @@ from draftsmith.recipe import TargetSection
 from draftsmith.spec import TargetInfo, find_decoder, model_loader, read_target
 from draftsmith.teacher import Teacher, fit_teacher, quantised_error
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -82,20 +84,24 @@ class _Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        index = cached_file(name, f"{WEIGHTS}.index.json", _raise_exceptions_for_missing_entries=False)
-        if index:
-            self.shards: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"]
-        else:
-            self.shards = dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
+        with self._reading(INDEX):
+            index = cached_file(name, INDEX, _raise_exceptions_for_missing_entries=False)
+            listed = json.loads(Path(index).read_bytes())["weight_map"] if index else None
+        self.shards: dict[str, str] = listed or dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
+
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a broken download raises the errors of whichever library carried it
+            raise UserError(
+                f"Cannot read {file} of the target '{self.name}'. Engines and caches need its weights "
+                f"as safetensors.\n{type(error).__name__}: {error}"
+            ) from None
 
     def _open(self, shard: str) -> Any:
-        try:
+        with self._reading(shard):
             return safe_open(cached_file(self.name, shard), "pt")
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"Cannot read {shard} of the target '{self.name}'. Engines and caches need its weights "
-                f"as safetensors.\n{error}"
-            ) from None
 
     def matches(self, suffix: str) -> list[str]:
         """Shortest first. Numbered modules, such as extra prediction layers, may hold copies."""

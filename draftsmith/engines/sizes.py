@@ -2,7 +2,9 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftsmith.engines.record import Layout
 from draftsmith.engines.source import PACKS_AHEAD
@@ -15,6 +17,8 @@ WINDOW = PACKS_AHEAD + 1  # packs that training, or validation, has asked for an
 READ_BUFFERS = 2
 STAGED_PACKS = 2
 LEAST_SEGMENT = 16 << 20  # Mooncake refuses less
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: cgroups v2, then v1
 ALLOCATOR_ALLOWANCE = 1.5  # Mooncake rounds objects up by as much as an eighth, and its free space fragments
 
 
@@ -57,7 +61,14 @@ def cache_bytes(spec: CaptureSpec, recipe: Recipe, tokens: int) -> int:
 
 
 def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The node's, or what its container or Slurm job is allowed."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controller, own = line.split(":", 2)
+        for group in (Path(f".{own}"), *Path(f".{own}").parents) if controller in MEMORY_LIMITS else ():
+            with suppress(OSError, ValueError):  # outside the container's view, or "max"
+                limits.append(int((CGROUPS / controller / group / MEMORY_LIMITS[controller]).read_text()))
+    return min(limits)
 
 
 def check_host_memory(needed: int, purpose: str, remedy: str) -> None:

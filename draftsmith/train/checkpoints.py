@@ -5,10 +5,11 @@ write in the background without talking to each other, and a kill at any moment 
 """
 
 import json
-import os
+import logging
+import secrets
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.errors import UserError
+from draftsmith.files import flush, replacing
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.world import World
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -34,14 +38,18 @@ class Checkpoints:
 
     def latest(self) -> int:
         """The step to resume from, or 0. Refuses another run's checkpoint. Every rank must call it."""
-        step = max(self._complete_steps(), default=0)
-        if self.world.most(step) != step:
-            raise UserError(f"The ranks see different checkpoints in {self.folder}. Use shared storage.")
+        self._check_shared()
+        steps = self._steps()
+        step = max((number for number, is_whole in steps.items() if is_whole), default=0)
+        if self.world.most(step) != -self.world.most(-step):  # and no rank is still looking after this
+            raise UserError(f"The ranks see different checkpoints in {self.folder}. Run again in a minute.")
         if step:
             self._check_identity(step)
-        for folder in self.folder.glob("step-" + "[0-9]" * 8) if self.world.is_first else ():
-            if not _shards(folder):
-                shutil.rmtree(folder)
+        for number, is_whole in steps.items() if self.world.is_first else ():
+            if not is_whole:  # its shards must not mix with those that this run will write
+                if number > step:
+                    logger.warning("%s was never finished. Going on from step %d.", self._path(number), step)
+                shutil.rmtree(self._path(number))
         self.world.barrier()
         return step
 
@@ -82,20 +90,32 @@ class Checkpoints:
         path = (
             self._path(step) / f"shard-{self.world.shards.rank:05}-of-{self.world.shards.size:05}.safetensors"
         )
-        partial = path.with_suffix(".partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(state, partial, {"version": str(VERSION), "identity": json.dumps(self.identity)})
-            _flush(partial)
-            partial.rename(path)
-            _flush(path.parent)
+            with replacing(path) as partial:
+                save_file(state, partial, {"version": str(VERSION), "identity": json.dumps(self.identity)})
+            flush(self.folder)
         except (OSError, SafetensorError) as error:
-            partial.unlink(missing_ok=True)
             raise UserError(
                 f"Cannot write {path}: {error}. Earlier checkpoints are whole: mend that, and run again."
             ) from None
-        for old in sorted(self._complete_steps())[: -self.keep]:
-            shutil.rmtree(self._path(old), ignore_errors=True)  # another rank may be removing it too
+        # No rank knows that it finished last, so each clears up, and may meet another doing the same.
+        with suppress(OSError):
+            for old in sorted(number for number, is_whole in self._steps().items() if is_whole)[: -self.keep]:
+                shutil.rmtree(self._path(old), ignore_errors=True)
+
+    def _check_shared(self) -> None:
+        """With a folder to itself, each node would find every checkpoint unfinished."""
+        world, run = self.world, self.folder.parent
+        mark = run / f".shared-{world.most(secrets.randbits(62))}"
+        if world.is_first:
+            mark.touch()
+        world.barrier()
+        is_unseen = world.most(int(not mark.exists()))
+        if world.is_first:
+            mark.unlink()
+        if is_unseen:
+            raise UserError(f"{run} is not the same folder on every node. Put output_dir on shared storage.")
 
     def _check_identity(self, step: int) -> None:
         with self._open(_shards(self._path(step))[0]) as shard:
@@ -127,19 +147,16 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
 
-    def _complete_steps(self) -> list[int]:
-        return [int(folder.name[5:]) for folder in self.folder.glob("step-" + "[0-9]" * 8) if _shards(folder)]
+    def _steps(self) -> dict[int, bool]:
+        """Whether each is whole."""
+        folders = self.folder.glob("step-" + "[0-9]" * 8)
+        return {int(folder.name.removeprefix("step-")): bool(_shards(folder)) for folder in folders}
 
 
 def _shards(folder: Path) -> list[Path]:
     """In order, or none if any is missing."""
-    paths = sorted(folder.glob("shard-*-of-*.safetensors"))
-    return paths if paths and len(paths) == int(paths[0].stem.rpartition("-")[2]) else []
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        paths = sorted(path for path in folder.iterdir() if path.match("shard-*-of-?????.safetensors"))
+    except FileNotFoundError:  # another rank has just removed it
+        return []
+    return paths if paths and len(paths) == int(paths[0].stem.rpartition("-")[2]) else []

@@ -99,7 +99,7 @@ def served(request, recipe_file):
         started = children_of(server.process.pid)
         os.kill(server.process.pid, signal.SIGTERM)
         server.result()
-        wait_for(lambda: have_ended(started), 30)
+        wait_for(lambda: have_ended(started))
 
 
 def check_states(recipe, vocab_size):

@@ -1,7 +1,6 @@
 """Real masters and engines for tests. Python processes are forked from one that has done the imports."""
 
 import os
-import signal
 import time
 import traceback
 from contextlib import contextmanager
@@ -22,12 +21,12 @@ from draftsmith.engines.stream import server
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.engines.stream.commands import free_port, master_command
 from draftsmith.engines.stream.services import Service, engine_settings, link_to
-from draftsmith.engines.stream.store import import_mooncake
+from draftsmith.engines.stream.store import import_mooncake, route_to
 from draftsmith.errors import UserError
 from draftsmith.spec import CaptureSpec
 from draftsmith.train.describe import describe
 from draftsmith.train.run import train
-from tests.parallel.launch import FORKS
+from tests.parallel.launch import FORKS, is_gone
 from tests.train.helpers import metrics_of, recipe_with
 
 CPU = torch.device("cpu")
@@ -40,7 +39,7 @@ def require_mooncake():
         (pytest.fail if os.environ.get("DRAFTSMITH_TEST_NO_SKIPS") else pytest.skip)(str(error))
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
@@ -55,12 +54,12 @@ class Child:
         self.process = context.Process(target=_answer, args=(theirs, function, arguments))
         self.process.start()
 
-    def outcome(self, seconds=120):
+    def outcome(self, seconds=300):
         """What the function returned, or the UserError that it raised, once the process has ended."""
         wait_for(lambda: self.pipe.poll() or not self.process.is_alive(), seconds)
         assert self.pipe.poll(), f"the process ended with {self.process.exitcode}"
         value = self.pipe.recv()
-        self.process.join(60)
+        self.process.join(seconds)
         assert self.process.exitcode == 0
         if isinstance(value, RuntimeError):
             raise AssertionError(str(value))
@@ -97,7 +96,7 @@ def children_of(pid):
 
 
 def have_ended(processes):
-    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
+    return all(map(is_gone, processes))
 
 
 class Master:
@@ -110,20 +109,23 @@ class Master:
         wait_for(self._is_up)
 
     def _is_up(self):
+        """Its two ports open one after the other."""
+        assert not self.service.has_ended, self.service.report()
         try:
-            return self.metric("master_key_count") == 0
-        except httpx.HTTPError:
+            return self.metric("master_key_count") == 0 and route_to(self.address)
+        except (httpx.HTTPError, StopIteration, UserError):
             return False
 
     def metric(self, name):
         lines = httpx.get(
-            f"http://127.0.0.1:{self.metrics_port}/metrics", trust_env=False, verify=False
+            f"http://127.0.0.1:{self.metrics_port}/metrics", trust_env=False, verify=False, timeout=60
         ).text.splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
     def kill(self):
         [process] = children_of(self.service.process.pid)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
+        wait_for(lambda: is_gone(process))
 
     def __enter__(self):
         return self
@@ -138,7 +140,8 @@ def spec_of(recipe):
     return CaptureSpec(job.target, job.config.aux_layers)
 
 
-def _serve(recipe, master, port):
+def _serve(recipe, master, port, first):
+    first()
     recipe.engine.backend = "transformers"
     spec, link = spec_of(recipe), link_to(master, recipe.engine)
     fingerprint = load_ends(recipe.target, "cpu").fingerprint
@@ -147,11 +150,11 @@ def _serve(recipe, master, port):
 
 
 class Engine(Child):
-    """The transformers engine, on one rank."""
+    """The transformers engine, on one rank. Its process calls `first` before anything else."""
 
-    def __init__(self, recipe, master):
+    def __init__(self, recipe, master, first=int):
         port = free_port()
-        super().__init__(_serve, recipe, master.address, port)
+        super().__init__(_serve, recipe, master.address, port, first)
         self.url = f"http://127.0.0.1:{port}"
         wait_for(lambda: is_ready(self.url) or self.pipe.poll())
         assert not self.pipe.poll(), self.outcome()

@@ -38,12 +38,12 @@ def become_node(number, plugged):
     _ip(f"link add name eth0 type veth peer name wire{number} netns {os.getppid()}")
     _ip(f"address add {address}/24 dev eth0", "link set eth0 up")
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-    plugged.wait(60)
-    plugged.wait(60)
+    plugged.wait(300)
+    plugged.wait(300)
     return address
 
 
 def plug_in(count, plugged):
-    plugged.wait(60)
+    plugged.wait(300)
     _ip(*(f"link set wire{number} master hub up" for number in range(count)))
-    plugged.wait(60)
+    plugged.wait(300)

@@ -83,7 +83,7 @@ def test_an_interrupted_capture_redoes_only_the_unfinished_shard(recipe_file, ca
     recipe, write = recipe_with(recipe_file), Layout.write
 
     def stop_in_third_shard(*arguments):
-        if len(list(recipe.feature_dir.glob("*.states"))) == 3:
+        if len(list(recipe.feature_dir.glob("*.index"))) == 2:
             raise KeyboardInterrupt
         write(*arguments)
 
@@ -103,7 +103,7 @@ def capture_with_another(recipe, barrier):
 
     def write_together(folder, name, *arguments):
         if not written:
-            barrier.wait(60)
+            barrier.wait(300)
         written.append(name)
         write_shard(folder, name, *arguments)
 

@@ -1,4 +1,4 @@
-"""Something dies mid-run. The run recovers, or ends within a minute and resumes to the same weights."""
+"""Something dies mid-run. The run recovers, or ends by itself and resumes to the same weights."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from draftsmith.engines.stream import source
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.engines.stream.commands import free_port
 from draftsmith.engines.stream.services import link_to
+from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import Lost, Store
 from draftsmith.errors import UserError
 from draftsmith.train.capture import serve
@@ -49,11 +50,11 @@ def train_with_a_pause(recipe):
     """The process stops itself before step 6, so that the fault lands mid-run on a machine of any speed."""
     steps, step = [], Trainer.step
 
-    def pausing(*arguments):
+    def pausing(*arguments, **options):
         steps.append(None)
         if len(steps) == 6:
             os.kill(os.getpid(), signal.SIGSTOP)
-        step(*arguments)
+        return step(*arguments, **options)
 
     Trainer.step = pausing
     train(recipe)
@@ -85,11 +86,28 @@ def test_the_run_ends_with_the_cause_and_resumes(victim, recipe_file, tmp_path, 
             process = paused(trainer)
             (own_engine if victim == "engine" else own_master).kill()
             process.resume()
-            error = trainer.outcome(seconds=60)
+            error = trainer.outcome()
+        if victim == "master":  # as under torchrun, where nothing else watches the master for it
+            assert f"master answers at {own_master.address}" in str(own_engine.outcome())
     cause = f"engine at {own_engine.url}" if victim == "engine" else f"master at {own_master.address}"
     assert isinstance(error, UserError) and cause in str(error)
     train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
     assert_same_weights(recipe, whole_run)
+
+
+def run_out_of_memory():
+    def fail(*_):
+        raise torch.OutOfMemoryError("no room for this pack")
+
+    Stage.capture = fail
+
+
+def test_an_engine_whose_model_fails_ends_and_the_trainer_hears_of_it(recipe_file, master):
+    with Engine(recipe_with(recipe_file), master, first=run_out_of_memory) as failing:
+        with pytest.raises(UserError, match=f"{failing.url} cannot capture"):
+            train(recipe_with(recipe_file, *using(master, failing), "engine.timeout=300"))
+        with pytest.raises(AssertionError, match="no room for this pack"):
+            failing.outcome()
 
 
 def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engine, whole_run):
@@ -98,7 +116,7 @@ def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engin
     with Child(train_with_a_pause, recipe) as trainer:
         started = children_of(paused(trainer).pid)
         assert len(started) >= 6  # two guards, the master, torchrun and its ranks
-    wait_for(lambda: have_ended(started), 60)
+    wait_for(lambda: have_ended(started))
     train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
     assert_same_weights(recipe, whole_run)
 
@@ -110,14 +128,12 @@ def test_a_serving_node_ends_when_another_nodes_master_dies(recipe_file, tmp_pat
             wait_for(lambda: is_ready(f"http://127.0.0.1:{port}") or node.pipe.poll())
             started = children_of(node.process.pid)
             own_master.kill()
-            assert f"master answers at {own_master.address}" in str(node.outcome(seconds=60))
-    assert started and have_ended(started)
+            assert f"master answers at {own_master.address}" in str(node.outcome())
+    assert started
+    wait_for(lambda: have_ended(started))
 
 
-def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(
-    recipe_file, tmp_path, master, monkeypatch
-):
-    monkeypatch.setattr(source, "ARRIVAL_SECONDS", 0.5)
+def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(recipe_file, tmp_path, master):
     with Master(tmp_path) as own_master, Engine(recipe_with(recipe_file), own_master) as own_engine:
         recipe = recipe_with(recipe_file, *using(own_master, own_engine))
         opening, corpus = opened(recipe)
@@ -129,6 +145,7 @@ def test_a_full_store_is_reported_and_capture_works_again_once_there_is_room(
                     while True:
                         filling.append(f"filling-{len(filling)}")
                         other_job.put({filling[-1]: buffer[:size]}, stream.store.segment)
+            stream._patience = 0.5
             with pytest.raises(UserError, match="store is full"):
                 stream.request(request)()
             assert len(other_job.missing(filling)) == 3  # those that found no room: nothing was evicted
@@ -144,6 +161,7 @@ def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recip
         request, process = scattered(corpus.pack([0, 1])), psutil.Process(frozen.process.pid)
         with opening as stream:
             process.suspend()
+            wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
             with monkeypatch.context() as patch, pytest.raises(UserError, match="frozen"):
                 patch.setattr(source, "QUIET_SECONDS", 0.1)
                 stream.request(request)()

@@ -1,16 +1,23 @@
 """What a run opens to the network, and which network it takes."""
 
 import multiprocessing
+import os
 import socket
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
-from draftsmith.engines.stream import store
-from draftsmith.engines.stream.store import Link, Store
+from draftsmith.engines.record import Layout, record_name
+from draftsmith.engines.sizes import LEAST_SEGMENT
+from draftsmith.engines.stream import commands, store
+from draftsmith.engines.stream.store import Link, Store, object_key
+from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
+from draftsmith.errors import UserError
 from tests.features import nodes
-from tests.features.helpers import Child, Master, require_mooncake
+from tests.features.helpers import CPU, Child, Master, require_mooncake
 
 FORK = multiprocessing.get_context("fork")
 
@@ -45,11 +52,62 @@ def test_a_client_on_loopback_cannot_be_reached_from_another_node(host, tmp_path
     assert opened >= 2 and reached == (opened if host == nodes.HUB else 0)
 
 
+def writer_at(master):
+    settings = Settings(Link(master.address, "127.0.0.1", "tcp"), "transformers", "", "", 1, 1 << 20)
+    return closing(RecordWriter(settings, Layout((1,), 4, torch.float32)))
+
+
+def count_lost(writer, key, samples):
+    """Of samples of one token, which a new trainer asks for."""
+    with closing(Store(writer.store.link, LEAST_SEGMENT)) as trainer:
+        trainer.put({key: trainer.new_buffer(1, CPU)}, trainer.segment)
+        documents = [[token] for token in range(samples)]
+        writer.write(make_ticket(trainer, key, with_final=True), documents, 0, torch.ones(samples, 2, 4))
+        writer._sender.submit(int).result()
+        return len(trainer.missing([object_key(key, record_name(tokens), 1) for tokens in documents]))
+
+
+def test_a_pack_of_thousands_of_samples_arrives_whole(master):
+    with writer_at(master) as writer:
+        assert count_lost(writer, "many", 3000) == 0
+
+
+def lost_by_three_trainers_on_two_ports(folder):
+    nodes.become_hub()
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")  # here, a port is free again at once
+    os.environ.update(MC_MIN_RPC_PORT="15000", MC_MAX_RPC_PORT="15003")  # the writer takes two
+    with Master(folder) as master, writer_at(master) as writer:
+        return [count_lost(writer, f"trainer-{number}", 1) for number in range(3)]
+
+
+def test_an_engine_reaches_a_trainer_that_has_an_earlier_trainers_ports(tmp_path):
+    require_mooncake()
+    if reason := nodes.why_no_nodes():
+        pytest.skip(reason)
+    with Child(lost_by_three_trainers_on_two_ports, tmp_path) as hub:
+        assert hub.result() == [0, 0, 0]
+
+
+def test_a_chosen_port_is_kept_for_its_server(monkeypatch):
+    port = commands.free_port()
+    monkeypatch.setattr(commands, "PORTS", [port] * 50)
+    with pytest.raises(UserError, match="Cannot listen"):
+        commands.free_port()
+    socket.create_server(("127.0.0.1", port)).close()
+
+
 @pytest.mark.parametrize(
-    ("state", "verbs", "protocol"),
-    [("4: ACTIVE", "uverbs0", "rdma"), ("1: DOWN", "uverbs0", "tcp"), ("4: ACTIVE", "other", "tcp")],
+    ("state", "verbs", "driver", "protocol"),
+    [
+        ("4: ACTIVE", "uverbs0", "mlx5_core", "rdma"),
+        ("1: DOWN", "uverbs0", "mlx5_core", "tcp"),
+        ("4: ACTIVE", "other", "mlx5_core", "tcp"),
+        ("4: ACTIVE", "uverbs0", "efa", "tcp"),
+    ],
 )
-def test_rdma_is_chosen_only_where_it_can_be_used(state, verbs, protocol, tmp_path, monkeypatch):
+def test_rdma_is_chosen_only_where_it_can_be_used(state, verbs, driver, protocol, tmp_path, monkeypatch):
+    (tmp_path / "mlx5_0/device").mkdir(parents=True)
+    (tmp_path / "mlx5_0/device/driver").symlink_to(tmp_path / "drivers" / driver)
     (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
     (tmp_path / "mlx5_0/ports/1/state").write_text(state)
     (tmp_path / verbs).touch()

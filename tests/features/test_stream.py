@@ -227,11 +227,20 @@ def test_serving_on_a_busy_port_is_refused(recipe_file, master):
 
 
 def test_the_engine_refuses_a_bad_request_and_goes_on(engine):
-    ticket = {"key": "k", "segment": "s", "with_final": True, "describe": False}
+    ticket = {
+        "key": "k",
+        "segment": "s",
+        "endpoints": [],
+        "trainer": "t",
+        "with_final": True,
+        "describe": False,
+    }
     for prompt in ([], [[]], [[10**6]], [["a"]], [[1] * 5000], 7):
         body = {"prompt": prompt, "kv_transfer_params": {"draftsmith": ticket}}
         assert (
-            httpx.post(f"{engine.url}/v1/completions", json=body, trust_env=False, verify=False).status_code
+            httpx.post(
+                f"{engine.url}/v1/completions", json=body, trust_env=False, verify=False, timeout=60
+            ).status_code
             == 400
         )
     assert engine.process.is_alive()

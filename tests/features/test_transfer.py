@@ -29,7 +29,7 @@ from draftsmith.engines.stream.services import engine_settings
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import Link, Store
-from draftsmith.engines.stream.writer import RecordWriter
+from draftsmith.engines.stream.writer import RecordWriter, make_ticket
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
 from tests.families import save_family
@@ -159,7 +159,7 @@ def run_layout(name, is_spread, folder):
         store = stack.enter_context(closing(Store(Link(master.address, host, "tcp"), 16 << 20)))
         store.put(dict.fromkeys(WAYS, store.new_buffer(1, CPU)), store.segment)
         for _ in ranks:
-            tickets.put({"segment": store.segment, "with_final": True, "describe": False})
+            tickets.put(make_ticket(store, "", with_final=True))
         produced = np.concatenate([np.concatenate(each) for rank in ranks if (each := rank.result())], 1)
         pack, found = stores["whole"].pack, {}
         for way in WAYS:

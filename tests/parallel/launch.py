@@ -2,21 +2,17 @@
 
 import multiprocessing
 import os
-import socket
+import re
 import sys
 import time
 from contextlib import contextmanager, suppress
 
 import psutil
 
+from draftsmith.engines.stream.commands import free_port
+
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.parallel.preload"])
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def _agent(arguments, log):
@@ -38,8 +34,28 @@ def family_of(agents):
 
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
+        # Its locks and ports are held until its last thread has ended.
+        return not process.is_running() or (
+            process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        )
     return True
+
+
+def _freeze(agent):
+    """So that it starts no rank between our listing them and killing it."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(agent.pid)
+        process.suspend()
+        while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+            time.sleep(0.001)
+
+
+def failure(log):
+    """The log's end, and then the ranks' own errors, which torchrun's report would push out of sight."""
+    text = log.read_text(errors="replace")
+    lines = [line for line in text.splitlines() if re.search(r"Error: |^Warning: |^E\d{4} ", line)]
+    own = [line[:500] for line in lines if not re.search("ChildFailed|descriptor not found|elastic", line)]
+    return "\n".join([text[-3000:], "The ranks said:", *own[-15:]])
 
 
 @contextmanager
@@ -59,7 +75,10 @@ def torchrun(ranks, script, *arguments, log, nodes=1, restarts=0):
     try:
         yield agents
     finally:
-        processes = family_of(agent for agent in agents if agent.is_alive())
+        living = [agent for agent in agents if agent.is_alive()]
+        for agent in living:
+            _freeze(agent)
+        processes = family_of(living)
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -79,4 +98,6 @@ def finish(agents, timeout=300):
 
 def run(ranks, script, *arguments, log, **options):
     with torchrun(ranks, script, *arguments, log=log, **options) as agents:
-        assert finish(agents) == 0, log.read_text()[-6000:]
+        if finish(agents) != 0:
+            print(report := failure(log), file=sys.stderr)  # pytest shows captured output last
+            raise AssertionError(report)

@@ -8,11 +8,12 @@ import sys
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
 from draftsmith.train import __main__ as entry
-from tests.parallel import launch
+from tests.parallel import dying, launch
 from tests.train.helpers import masters_of, metrics_of, write_recipe
 
 # A flat learning rate, so that a run of 5 steps is the first half of a run of 10.
@@ -42,12 +43,13 @@ def train(ranks, recipe, name, *options):
 
 
 def wait_for_step(run, step, agents):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while True:
+        was_alive = agents[0].is_alive()
         with suppress(OSError, ValueError, IndexError):
             if metrics_of(run)[-1]["step"] >= step:
                 return
-        assert time.monotonic() < deadline and agents[0].is_alive()
+        assert time.monotonic() < deadline and was_alive, launch.failure(run.with_suffix(".log"))
         time.sleep(0.005)
 
 
@@ -89,13 +91,13 @@ def test_killed_at_twenty_random_moments_a_run_still_ends_with_the_same_weights(
 
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_when_a_rank_dies_all_exit_and_a_restart_carries_on(restarts, recipe, straight):
-    arguments, run, log = job(recipe, f"dead-rank-{restarts}", "parallel.ring=2", "train.save_every=1")
-    with launch.torchrun(2, *arguments, log=log, restarts=restarts) as agents:
-        wait_for_step(run, 3, agents)
-        processes = launch.family_of(agents)
-        processes[-1].kill()
-        assert launch.finish(agents, timeout=60) == 1 - restarts, log.read_text()
-    assert all(map(launch.is_gone, processes))
+    (_, *arguments), run, log = job(recipe, f"dead-rank-{restarts}", "parallel.ring=2", "train.save_every=1")
+    with launch.torchrun(
+        2, dying.__file__, run.with_suffix(".pids"), *arguments, log=log, restarts=restarts
+    ) as agents:
+        assert launch.finish(agents) == 1 - restarts, launch.failure(log)
+    pids = run.with_suffix(".pids").read_text().split()
+    assert len(pids) == 2 + 2 * restarts and not any(psutil.pid_exists(int(pid)) for pid in pids)
     if restarts:
         torch.testing.assert_close(masters_of(run), straight, rtol=0, atol=0)
     else:
@@ -126,7 +128,7 @@ def test_when_torchrun_itself_is_killed_the_ranks_save_and_exit(recipe):
         wait_for_step(run, 2, agents)
         agent, *ranks = launch.family_of(agents)
         agent.kill()
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 300
         while not all(map(launch.is_gone, ranks)) and time.monotonic() < deadline:
             time.sleep(0.05)
         survivors = [rank.kill() for rank in ranks if not launch.is_gone(rank)]

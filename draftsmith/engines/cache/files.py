@@ -27,6 +27,7 @@ from draftsmith.data.pack import Features, Pack
 from draftsmith.engines.reading import Run
 from draftsmith.engines.record import Layout, prefix_names, record_name
 from draftsmith.errors import UserError
+from draftsmith.files import replacing, write_whole
 
 VERSION = 1
 HEADER = "cache.json"
@@ -60,12 +61,16 @@ def create(folder: Path, header: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "cache.lock"):
         if not (folder / HEADER).exists():
-            _write_whole(folder / HEADER, json.dumps(header, indent=1).encode())
+            if other := next(folder.glob("*.index"), None):
+                raise UserError(
+                    f"{other} is not from a cache, or its {HEADER} is lost. Set another cache.dir."
+                )
+            write_whole(folder / HEADER, json.dumps(header, indent=1).encode())
 
 
 def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[Pack, Features]]) -> None:
     documents: list[np.ndarray] = []
-    with (folder / f"{name}.states").open("wb") as file:
+    with replacing(folder / f"{name}.states") as partial, partial.open("wb") as file:
         for pack, features in packs:
             assert features.final is not None
             states = torch.cat([features.aux, features.final], 1).unflatten(1, (layout.slots, layout.width))
@@ -74,23 +79,12 @@ def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[P
                 layout.write(record, 0, document)
                 file.write(record.numpy().data)
             documents += pack.split()
-        file.flush()
-        os.fsync(file.fileno())
     index = {
         "names": np.array([record_name(tokens) for tokens in documents], np.uint64),
         "lengths": np.array([len(tokens) for tokens in documents]),
         "tokens": np.concatenate(documents).astype(np.int32),
     }
-    _write_whole(folder / f"{name}.index", save(index))
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_whole(folder / f"{name}.index", save(index))
 
 
 class CacheFiles:
@@ -109,7 +103,10 @@ class CacheFiles:
         except FileNotFoundError:
             raise UserError(f"{folder} holds no cache. Run `draftsmith capture`, or set cache.dir.") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{folder / HEADER} is damaged: {error!r}.") from None
+            raise UserError(
+                f"{folder / HEADER} is damaged, or not from Draftsmith ({error!r}). Restore it, or capture "
+                "into another cache.dir."
+            ) from None
         self.folder, self.shards = (
             folder,
             [path.with_suffix(".states") for path in sorted(folder.glob("*.index"))],

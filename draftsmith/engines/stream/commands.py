@@ -27,11 +27,19 @@ if not importlib.util.find_spec(sys.argv[1]):
 
 
 def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    """That port if it is free, or with 0, any."""
+    """That port if it is free. With 0, any, which no other caller is then given for a minute."""
     for each in [port] if port else random.SystemRandom().sample(PORTS, 50):
         try:
-            with socket.create_server((host, each)):
-                return each
+            with socket.socket() as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
+                listener.bind((host, each))
+                # A closed connection lingers on the port. Only a socket that asks to reuse the address, as
+                # every server does, can bind it meanwhile.
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+                listener.listen()
+                with socket.create_connection(listener.getsockname(), timeout=10):
+                    listener.accept()[0].close()
+            return each
         except OSError as error:
             problem = f"{host}:{each}: {error}"
     raise UserError(f"Cannot listen at {problem}. Change engine.host or engine.port.")

@@ -9,17 +9,20 @@ import logging
 import os
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from draftsmith.engines.stream.stage import Stage
+from draftsmith.engines.stream.store import route_to
 from draftsmith.engines.stream.writer import RecordWriter, Settings
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
@@ -29,11 +32,18 @@ logger = logging.getLogger(__name__)
 
 IDLE = timedelta(days=20)
 MOST_REQUEST_BYTES = 8_000_000  # the launcher's store takes no more
-TICKET_TYPES = {"key": str, "segment": str, "with_final": bool, "describe": bool}
+TICKET_TYPES = {
+    "key": str,
+    "segment": str,
+    "endpoints": list,
+    "trainer": str,
+    "with_final": bool,
+    "describe": bool,
+}
 
 
 def serve(recipe: Recipe, spec: CaptureSpec, settings: Settings, host: str, port: int) -> None:
-    """Runs until the process is ended."""
+    """Runs until the process is ended, or the master has gone."""
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
@@ -49,10 +59,18 @@ def serve(recipe: Recipe, spec: CaptureSpec, settings: Settings, host: str, port
     if rank == 0:
         rows = settings.staging_bytes // stage.layout.token_bytes
         server = _Server((host, port), store, settings.longest, rows, spec.target.vocab_size)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # Daemons, so that none keeps alive an engine whose model has failed.
+        for work in (
+            server.serve_forever,
+            server.pass_answers,
+            partial(server.end_with, settings.link.master),
+        ):
+            threading.Thread(target=work, daemon=True).start()
         logger.info("Serving hidden states at http://%s:%d", host, port)
     while True:
         request = json.loads(queues.queue_pop(f"requests-{rank}"))
+        if "failure" in request:
+            raise UserError(request["failure"])
         ticket, next_tokens = request["ticket"], []
         for documents in request["batches"]:
             next_tokens += stage.capture(documents, partial(writer.write, ticket) if writer else None)
@@ -76,7 +94,7 @@ class _Server(ThreadingHTTPServer):
         super().__init__(address, _Handler)
         self.longest, self.rows, self.vocab_size = longest, rows, vocab_size
         self._requests, self._answers = _connect(store), _connect(store)
-        self._order, self._listener = threading.Lock(), ThreadPoolExecutor(1)
+        self._order, self._unanswered = threading.Lock(), SimpleQueue[Future[bytes]]()
 
     def run(self, documents: list[list[int]], ticket: dict) -> list[int]:
         """Raises ValueError, KeyError or TypeError for a request that would end the ranks."""
@@ -94,12 +112,28 @@ class _Server(ThreadingHTTPServer):
                 room = self.rows
             batches[-1].append(tokens)
             room -= len(tokens)
-        text = json.dumps({"batches": batches, "ticket": ticket}, separators=(",", ":"))
         with self._order:
-            for rank in range(dist.get_world_size()):
-                self._requests.queue_push(f"requests-{rank}", text)
-            answer = self._listener.submit(self._answers.queue_pop, "answers")
+            self._tell_ranks({"batches": batches, "ticket": ticket})
+            self._unanswered.put(answer := Future[bytes]())
         return json.loads(answer.result())
+
+    def pass_answers(self) -> None:
+        while True:
+            answer = self._unanswered.get()
+            answer.set_result(self._answers.queue_pop("answers"))
+
+    def end_with(self, master: str) -> None:
+        try:
+            while route_to(master):
+                time.sleep(2)
+        except UserError as error:
+            with self._order:
+                self._tell_ranks({"failure": str(error)})
+
+    def _tell_ranks(self, request: dict) -> None:
+        text = json.dumps(request, separators=(",", ":"))
+        for rank in range(dist.get_world_size()):
+            self._requests.queue_push(f"requests-{rank}", text)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
@@ -27,6 +27,7 @@ from draftsmith.engines.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.engines.source import Request
 from draftsmith.engines.stream.client import Replica, Replicas, is_ready
 from draftsmith.engines.stream.store import Lost, Store, object_key
+from draftsmith.engines.stream.writer import make_ticket
 from draftsmith.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -105,6 +106,9 @@ class StreamSource:
     def _follow(self, request: Request) -> Features:
         key = self.board.read(request.name)
         try:
+            for _ in range(RETRIES):
+                with suppress(Lost):
+                    return self.read(key, request)
             return self.read(key, request)
         except Lost as error:
             raise UserError(f"Cannot read hidden states from another rank: {error}.") from None
@@ -124,7 +128,7 @@ class StreamSource:
         slots = range(self.layout.final_slot + with_final)
         objects = [object_key(key, name, slot) for name in documents for slot in slots]
         objects += [f"{key}/description"] * is_probe
-        ticket = {"key": key, "segment": self.store.segment, "with_final": with_final, "describe": is_probe}
+        ticket = make_ticket(self.store, key, with_final, is_probe)
         try:
             self.store.put({key: self._note[:1]}, self.store.segment)  # tells engines that we still wait
             asked_at = time.monotonic()

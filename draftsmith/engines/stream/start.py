@@ -121,6 +121,7 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         urls = services.start_engines(spec, settings, trainers=0)
         keys = {"backend": section.backend, "master": link.master, "urls": json.dumps(urls)}
+        keys["protocol"] = link.protocol  # on another node, `auto` may mean the other one
         overrides = shlex.join(f"engine.{key}={value}" for key, value in keys.items())
         print(f"Ready, over {link.protocol.upper()}. Train with: {overrides}", flush=True)
         while not services.have_failed:

@@ -6,6 +6,7 @@ A Mooncake object has one writer, and a record may have several. So each slot of
 import ctypes
 import os
 import socket
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,21 @@ from draftsmith.errors import UserError
 
 RDMA_DEVICES, RDMA_VERBS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 FULL, MASTER_GONE = -200, -900
-CAUSES = {FULL: "the store is full", -704: "an object is missing", -800: "the transfer broke off"}
+CAUSES = {
+    FULL: "the store is full",
+    -704: "an object is missing",
+    -707: "a read outlasted the master's --default_kv_lease_ttl",
+    -800: "the transfer broke off",
+}
+DEFAULTS = {
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": "2",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "5",
+    # Over TCP, 0.3.13 fails what waits behind 1,024 transfers, and a pack of short samples has more objects.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
+}
 
 
 class Lost(Exception):
@@ -40,7 +55,9 @@ def object_key(ticket_key: str, record_name: int, slot: int) -> str:
 def rdma_devices() -> list[str]:
     """Those with a port that is up. A container sees its host's listed even when it was given none."""
     ports = RDMA_DEVICES.glob("*/ports/*/state") if any(RDMA_VERBS.glob("uverbs*")) else ()
-    return sorted({state.parents[2].name for state in ports if "ACTIVE" in state.read_text()})
+    devices = {state.parents[2] for state in ports if "ACTIVE" in state.read_text()}
+    # AWS's EFA is listed too, but lacks the reliable connections that Mooncake's RDMA transport makes.
+    return sorted(device.name for device in devices if (device / "device/driver").resolve().name != "efa")
 
 
 def choose_protocol(wanted: str) -> str:
@@ -48,8 +65,8 @@ def choose_protocol(wanted: str) -> str:
     has_device = bool(rdma_devices())
     if wanted == "rdma" and not has_device:
         raise UserError(
-            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device with an active port, or "
-            f"{RDMA_VERBS} is missing. Use engine.protocol=tcp."
+            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device with an active port (EFA does not "
+            f"count), or {RDMA_VERBS} is missing. Use engine.protocol=tcp."
         )
     return "rdma" if has_device and wanted != "tcp" else "tcp"
 
@@ -65,9 +82,8 @@ def route_to(master: str) -> str:
 
 
 def import_mooncake() -> Any:
-    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("GLOG_minloglevel", "2")
-    os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "3")
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
     try:
         from mooncake import store
     except ImportError as error:
@@ -83,27 +99,39 @@ class Store:
     """Create it after any fork. Any thread may use it, but none while it is being closed."""
 
     def __init__(self, link: Link, segment_bytes: int = 0) -> None:
-        self.link, self._mooncake = link, import_mooncake()
+        self.link, self._segment_bytes, self._mooncake = link, segment_bytes, import_mooncake()
+        self._buffers: list[Tensor] = []  # registered memory must outlive the client
+        self._client: Any = None
+        self.reconnect()
+
+    def reconnect(self) -> None:
+        """As a new client, with the same buffers and an empty segment."""
+        link, self._has_lost_master = self.link, False
+        self.close()
         route_to(link.master)
         os.environ["MC_TCP_BIND_ADDRESS"] = link.host
-        if link.protocol == "rdma":  # its shortcut for local objects cannot reach GPU memory
-            os.environ.setdefault("MC_STORE_MEMCPY", "0")
-        self._client = self._mooncake.MooncakeDistributedStore()
-        self._buffers: list[Tensor] = []  # registered memory must outlive the client
-        self._has_lost_master = False
-        earlier_ports = open_ports()
-        if code := self._client.setup(
-            link.host, "P2PHANDSHAKE", segment_bytes, 0, link.protocol, link.devices, link.master
-        ):
+        client, earlier_ports = self._mooncake.MooncakeDistributedStore(), open_ports()
+        code = client.setup(
+            link.host, "P2PHANDSHAKE", self._segment_bytes, 0, link.protocol, link.devices, link.master
+        )
+        for buffer in self._buffers:
+            code = code or client.register_buffer(buffer.data_ptr(), buffer.nbytes)
+        if code:
+            remedy = "Raise ulimit -l, or use engine.protocol=tcp. " * (link.protocol == "rdma")
             raise UserError(
                 f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
-                f"{segment_bytes:,} bytes (code {code}). Set MC_LOG_LEVEL=INFO to see more."
+                f"{self._segment_bytes:,} bytes (code {code}). {remedy}Set MC_LOG_LEVEL=INFO to see more."
             )
-        self.segment: str = self._client.get_hostname()
-        ports = open_ports() - earlier_ports
-        self._endpoints = {f"{link.host}:{port}" for port in ports}
+        self._client, ports = client, open_ports() - earlier_ports
+        # Later clients may get the same segment name and endpoints, but never the same identity.
+        self.segment: str = client.get_hostname()
+        self.endpoints, self.identity = [f"{link.host}:{port}" for port in ports], uuid.uuid4().hex
         if is_loopback(link.host):
             tie_to_loopback(ports)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client is not None and not self._has_lost_master
 
     @property
     def client(self) -> Any:
@@ -167,7 +195,7 @@ class Store:
             if not (replicas := found.get(key)):
                 return None
             place = replicas[0].get_memory_descriptor().buffer_descriptor
-            if place.transport_endpoint not in self._endpoints:
+            if place.transport_endpoint not in self.endpoints:
                 return None
             memory = (ctypes.c_char * place.size).from_address(place.buffer_address)
             objects[key] = torch.frombuffer(memory, dtype=torch.uint8)

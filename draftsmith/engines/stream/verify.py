@@ -8,7 +8,7 @@ from draftsmith.data.pack import Pack
 from draftsmith.engines.record import record_name
 from draftsmith.engines.source import Request
 from draftsmith.engines.stream.client import Replica
-from draftsmith.engines.stream.source import StreamSource
+from draftsmith.engines.stream.source import RETRIES, StreamSource
 from draftsmith.engines.stream.store import Lost, object_key
 from draftsmith.engines.stream.writer import describe
 from draftsmith.errors import UserError
@@ -23,12 +23,15 @@ def verify(source: StreamSource, longest: np.ndarray, pack_rows: int) -> None:
     prefixes = [longest[:length] for length in np.unique(np.linspace(1, max(most, 1), PROBES).astype(int))]
     pack = Pack.of(range(len(prefixes)), prefixes, prefixes)
     for replica in source.replicas.all:
-        try:
-            _probe(source, replica, pack, len(longest))
-        except Lost as error:
-            raise UserError(
-                f"The engine at {replica.url} cannot capture: {error}.{source.explain()}"
-            ) from None
+        for tries_left in range(RETRIES, -1, -1):
+            try:
+                _probe(source, replica, pack, len(longest))
+                break
+            except Lost as error:
+                if not tries_left:
+                    raise UserError(
+                        f"The engine at {replica.url} cannot capture: {error}.{source.explain()}"
+                    ) from None
 
 
 def _probe(source: StreamSource, replica: Replica, pack: Pack, longest: int) -> None:

@@ -1,7 +1,8 @@
 """The engine's end of the stream. It runs in the engine's environment, with only torch and Mooncake.
 
 A trainer's request carries a ticket: `key` names the attempt, `segment` is the trainer's own memory,
-`with_final` says whether the final state is wanted, and `describe` asks the engine what it is.
+`endpoints` is where that trainer listens and `trainer` who it is, `with_final` says whether the final state
+is wanted, and `describe` asks the engine what it is.
 """
 
 import json
@@ -60,6 +61,11 @@ def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
     }
 
 
+def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
+    sender = {"segment": store.segment, "endpoints": store.endpoints, "trainer": store.identity}
+    return sender | {"key": key, "with_final": with_final, "describe": is_probe}
+
+
 class RecordWriter:
     """Copies states into a ring of registered memory, and sends them from there while the engine goes on."""
 
@@ -76,6 +82,7 @@ class RecordWriter:
         self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
         self._sending: list[tuple[int, int, Future]] = []
         self._failed: deque[str] = deque(maxlen=1024)
+        self._trainers: dict[str, str] = {}  # by endpoint
         # One thread: a Mooncake call spins while it waits, so several at once only slow each other.
         self._sender = ThreadPoolExecutor(1, "send")
 
@@ -119,6 +126,7 @@ class RecordWriter:
         if ticket["key"] in self._failed:  # each try at a dead trainer would hold up the others
             return
         try:
+            self._reconnect_if_needed(ticket)
             try:
                 self.store.put(objects, ticket["segment"])
             finally:
@@ -128,6 +136,18 @@ class RecordWriter:
         except (Lost, UserError) as error:
             self._failed.append(ticket["key"])
             logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
+
+    def _reconnect_if_needed(self, ticket: Ticket) -> None:
+        """Trainers draw their ports from 2,000, so sooner or later one gets those of a trainer that has gone.
+        A Mooncake client never lets go of what it learnt at a port, and would send to the old trainer."""
+        ours = dict.fromkeys(ticket["endpoints"], ticket["trainer"])
+        is_successor = any(
+            self._trainers.get(endpoint, trainer) != trainer for endpoint, trainer in ours.items()
+        )
+        if is_successor or not self.store.is_connected:
+            self.store.reconnect()
+            self._trainers.clear()
+        self._trainers |= ours
 
     def close(self) -> None:
         self._sender.shutdown()

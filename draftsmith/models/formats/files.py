@@ -27,7 +27,7 @@ def fetch(source: str, *patterns: str) -> Path:
         raise UserError(f"That is a file. Give the folder that holds {CONFIG} and the weights.")
     try:
         return Path(snapshot_download(source, allow_patterns=[CONFIG, *patterns]))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a broken download raises the errors of whichever library carried it
         raise UserError(f"There is no such folder, and the Hub did not supply it.\n{error}") from None
 
 
@@ -50,7 +50,10 @@ def read_weights(source: str) -> dict[str, Tensor]:
         if (folder / name).exists():
             return _read_shard(folder / name)
         if index.exists():
-            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            places = read_json(index).get("weight_map")
+            if not isinstance(places, dict):
+                raise UserError(f"{index} has no weight_map.")
+            shards = sorted(set(map(str, places.values())))
             return {key: value for shard in shards for key, value in _read_shard(folder / shard).items()}
     raise UserError(f"It has no {WEIGHTS} or pytorch_model.bin, whole or in shards.")
 

@@ -1,8 +1,8 @@
 """Export a draft: write it aside, read it back, and only then move it into place."""
 
 import hashlib
+import io
 import json
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.errors import UserError
+from draftsmith.files import flush, move_into_place
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.formats.card import model_card
 from draftsmith.models.formats.files import CONFIG, MASK_EMBEDDING, WEIGHTS, read_json
@@ -61,7 +62,7 @@ def write_draft(
             if folder.exists():
                 _replace_files(staged, folder)
             else:
-                staged.rename(folder)
+                move_into_place(staged, folder)
     except (UserError, OSError, SafetensorError) as error:
         raise UserError(f"Cannot export the draft to {folder}. {error}") from None
 
@@ -97,12 +98,10 @@ def _write_files(
     stored = {name: tensor.contiguous() for name, tensor in to_portable_names(config, tensors).items()}
     if config.own_mask_embedding:
         saved = {"embedding": stored.pop("mask_embedding"), "mask_token_id": config.mask_token_id}
-        torch.save(saved, folder / MASK_EMBEDDING)
+        torch.save(saved, content := io.BytesIO())  # given a path, torch would not say that the disk is full
+        (folder / MASK_EMBEDDING).write_bytes(content.getvalue())
     save_file(stored, folder / WEIGHTS, metadata={"format": "pt", CARD_DIGEST: _digest(folder / CARD)})
     shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors ignores the umask
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
 
 
 def _check_same(config: DraftConfig, read_back: DraftConfig) -> None:
@@ -121,6 +120,8 @@ def _check_same(config: DraftConfig, read_back: DraftConfig) -> None:
 def _replace_files(staged: Path, folder: Path) -> None:
     """Other files stay, as does a card that was edited. New weights never lie beside an old config."""
     card, config = folder / CARD, folder / CONFIG
+    for path in staged.iterdir():  # a full disk may show only now, and must before anything old has gone
+        flush(path)
     if card.exists() and _digest(card) != _card_digest(folder):
         (staged / CARD).unlink()
     if config.exists() and config.read_bytes() != (staged / CONFIG).read_bytes():
@@ -129,7 +130,7 @@ def _replace_files(staged: Path, folder: Path) -> None:
         (folder / MASK_EMBEDDING).unlink(missing_ok=True)
     for name in (WEIGHTS, MASK_EMBEDDING, CARD, CONFIG):
         if (staged / name).exists():
-            (staged / name).replace(folder / name)
+            move_into_place(staged / name, folder / name)
 
 
 def _card_digest(folder: Path) -> str | None:
