@@ -62,6 +62,13 @@ FAMILIES = {
     "gpt2": ("gpt2", {"head_dim": None, "num_key_value_heads": None, "intermediate_size": None}),
     "granite": ("granite", {"logits_scaling": 4.0, "embedding_multiplier": 3.0}),
 }
+# For single tests, since many run on every one of FAMILIES.
+RARER = {
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        FAMILIES["qwen3_5"][1] | {"num_experts": 4, "shared_expert_intermediate_size": 16, **EXPERTS},
+    )
+}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 WRAPPERS = {
     "qwen3_5": {"vision_config": TOWER | {"depth": 6, "num_heads": 2, "out_hidden_size": 32}},
@@ -73,7 +80,7 @@ WRAPPERS = {
 
 
 def save_family(name, folder):
-    model_type, changes = FAMILIES[name]
+    model_type, changes = (FAMILIES | RARER)[name]
     shape = {key: value for key, value in (tiny.SHAPE | changes).items() if changes.get(key, 0) is not None}
     torch.manual_seed(0)
     if name in WRAPPERS:
