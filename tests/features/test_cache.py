@@ -6,19 +6,23 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from draftsmith.cli import main
+from draftsmith.data.pack import Features, Pack
 from draftsmith.engines.cache import capture as filling
 from draftsmith.engines.cache import files
 from draftsmith.engines.local import LocalSource
-from draftsmith.engines.record import Layout
+from draftsmith.engines.reading import read_mapped
+from draftsmith.engines.record import Layout, record_name
 from draftsmith.errors import UserError
 from draftsmith.train.capture import capture
 from draftsmith.train.run import train
 from tests import tiny
 from tests.features.helpers import (
+    CPU,
     Child,
     assert_features,
     losses_of,
@@ -52,12 +56,12 @@ def check_cache(recipe_file, *overrides, **tolerance):
         assert_features(source.request(request)(), request, states, **tolerance)
 
 
-def test_the_same_recipe_fills_the_cache_and_trains_to_the_local_losses(recipe_file, local_losses, capsys):
+def test_the_same_recipe_fills_the_cache_and_trains_to_the_local_losses(recipe_file, local_losses, caplog):
     cached = ["engine.backend=cache", f"cache.dir={recipe_file.with_name('cache')}"]
-    with pytest.raises(SystemExit, match="0"):
+    with caplog.at_level(logging.INFO, "draftsmith"), pytest.raises(SystemExit, match="0"):
         main(["capture", str(recipe_file), *cached])
     written = sum(path.stat().st_size for path in recipe_file.parent.glob("cache/*"))
-    announced = re.search(r"The states need ([\d.]+) KiB", capsys.readouterr().err)
+    announced = re.search(r"The states need ([\d.]+) KiB", caplog.text)
     assert float(announced[1]) * 1024 == pytest.approx(written, rel=0.01)
     assert losses_of(recipe_file, "run", *cached) == pytest.approx(local_losses, rel=1e-4)
 
@@ -121,6 +125,37 @@ def test_two_writers_share_the_shards(recipe_file):
         written = one.result() + two.result()
     assert sorted(written) == sorted(path.stem for path in recipe.feature_dir.glob("*.index"))
     check_cache(recipe_file)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_rows_of_any_prefix_read_back_as_written(seed, tmp_path):
+    random, dtype = np.random.default_rng(seed), (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
+    layout = Layout(tuple(range(1, random.integers(2, 7))), int(random.integers(1, 70)), dtype, fp8=seed >= 9)
+    # Each starts with its own number, so that none is a prefix of another.
+    documents = [np.append(n, random.integers(1 << 20, size=random.integers(200))) for n in range(9)]
+    states = [
+        torch.tensor(random.normal(size=(len(d), layout.slots, layout.width)), dtype=dtype) for d in documents
+    ]
+
+    def pack_of(documents):
+        return Pack.of(range(len(documents)), documents, documents)
+
+    def captured(numbers):
+        joined = torch.cat([states[n] for n in numbers])
+        return pack_of([documents[n] for n in numbers]), Features(joined[:, :-1].flatten(1), joined[:, -1])
+
+    files.create(tmp_path, header := files.describe(layout, "model", "weights"))
+    for name, shard in enumerate(np.array_split(random.permutation(9), random.integers(1, 5))):
+        files.write_shard(tmp_path, str(name), layout, map(captured, np.array_split(shard, 2)))
+
+    cuts = [(n, random.integers(len(documents[n])) + 1) for n in random.integers(9, size=6)] + [(0, None)]
+    pack, cache = pack_of([documents[n][:cut] for n, cut in cuts]), files.CacheFiles(tmp_path, header)
+    *places, absent = cache.locate(np.array([*map(record_name, pack.split()), record_name([9])], np.uint64))
+    request = scattered(pack)
+    features = read_mapped(cache.layout, request, [cache.record(place) for place in places], CPU)
+    expected = torch.cat([states[n][:cut] for n, cut in cuts])
+    assert_features(features, request, expected, rtol=0.075 * layout.fp8, atol=1e-4 * layout.fp8)
+    assert absent["rows"] == 0
 
 
 def test_fp8_is_scaled_for_each_row(recipe_file):

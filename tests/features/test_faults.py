@@ -8,12 +8,14 @@ import psutil
 import pytest
 import torch
 
+from draftsmith.engines.record import record_name
 from draftsmith.engines.stream import source
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.engines.stream.commands import free_port
 from draftsmith.engines.stream.services import link_to
 from draftsmith.engines.stream.stage import Stage
-from draftsmith.engines.stream.store import Lost, Store
+from draftsmith.engines.stream.store import Lost, Store, object_key
+from draftsmith.engines.stream.writer import RecordWriter
 from draftsmith.errors import UserError
 from draftsmith.train.capture import serve
 from draftsmith.train.run import train
@@ -110,6 +112,43 @@ def test_an_engine_whose_model_fails_ends_and_the_trainer_hears_of_it(recipe_fil
             failing.outcome()
 
 
+def drop_a_row():
+    write = RecordWriter.write
+    RecordWriter.write = lambda *arguments: write(*arguments[:-1], arguments[-1][1:])
+
+
+def test_an_engine_that_answers_without_whole_states_is_refused(recipe_file, master, monkeypatch):
+    monkeypatch.setattr(source, "ARRIVAL_SECONDS", 0)
+    with (
+        Engine(recipe_with(recipe_file), master, first=drop_a_row) as short,
+        pytest.raises(UserError, match="states did not arrive"),
+    ):
+        train(recipe_with(recipe_file, *using(master, short)))
+
+
+def test_a_lost_object_is_captured_again_and_what_has_arrived_outlives_the_engine(
+    recipe_file, master, caplog
+):
+    with Engine(recipe_with(recipe_file), master) as doomed:
+        opening, corpus = opened(recipe_with(recipe_file, *using(master, doomed)))
+        request = scattered(corpus.pack([0, 1]))
+        with opening as stream:
+            expected, read, name = stream.request(request)().aux, stream.read, record_name(corpus.tokens(0))
+
+            def lose_one(key, request):
+                stream.store.remove([object_key(key, name, 0)])
+                stream.read = read
+                return read(key, request)
+
+            stream.read = lose_one
+            assert torch.equal(stream.request(request)().aux, expected) and "is missing" in caplog.text
+            with stream.capture(stream.replicas.all[0], request.pack, True) as (key, _):
+                doomed.kill()
+                assert torch.equal(stream.read(key, request).aux, expected)
+                with pytest.raises(Lost):  # past the object's end
+                    stream.store.read(stream._note, {key: [(0, 0, 2)]})
+
+
 def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engine, whole_run):
     """The one test here that starts the engine as users do: under torchrun, in two stages."""
     recipe = recipe_with(recipe_file, *STEPS, "engine.backend=transformers", "engine.pipeline_parallel=2")
@@ -171,11 +210,14 @@ def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recip
             assert master.metric("master_key_count") == 0
 
 
-def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, master, tmp_path):
+def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, master, tmp_path, monkeypatch):
     python = tmp_path / "python"
-    python.write_text('#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: no such kernel" >&2; exit 3; }\n')
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # which vLLM would refuse
+    python.write_text(
+        '#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: $PYTORCH_CUDA_ALLOC_CONF" >&2; exit 3; }\n'
+    )
     python.chmod(0o755)
     before = set(children_of(os.getpid()))
-    with pytest.raises(UserError, match=r"ended with status 3.*engine-0.log:\n  ValueError: no such kernel"):
+    with pytest.raises(UserError, match=r"ended with status 3.*engine-0.log:\n  ValueError: \w+:False"):
         train(recipe_with(recipe_file, "engine.backend=vllm", f"engine.python={python}"))
     assert set(children_of(os.getpid())) <= before

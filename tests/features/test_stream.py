@@ -1,6 +1,7 @@
 """Training from the transformers engine, over a real Mooncake master."""
 
 import logging
+import sys
 from collections import deque
 from contextlib import closing
 from dataclasses import replace
@@ -150,6 +151,34 @@ def test_a_small_segment_narrows_the_window_and_one_too_small_gives_the_size_nee
     assert sizes.stream_sizes(spec_of(recipe), recipe).window == 1
 
 
+def test_a_window_of_one_pack_serves_steps_of_several_while_another_job_asks_the_same(
+    recipe_file, master, engine, local_losses, monkeypatch
+):
+    monkeypatch.setattr(sizes, "WINDOW", 1)
+    opening, corpus = opened(recipe_with(recipe_file, *using(master, engine)))
+    request = Request.whole(corpus.pack([0, 1]))
+    with opening as other, other.capture(other.replicas.all[0], request.pack, True) as (key, _):
+        before = other.read(key, request).aux
+        losses = losses_of(recipe_file, "run", *using(master, engine))
+        assert torch.equal(other.read(key, request).aux, before)
+    assert losses == pytest.approx(local_losses, rel=1e-4)
+
+
+def test_host_memory_is_the_least_that_any_enclosing_cgroup_allows(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizes, "CGROUPS", tmp_path)
+    monkeypatch.setattr(sizes, "OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text("4:memory:/docker/abc\n1:cpu:/\n0::/job/step\n")
+    assert sizes.host_memory() > 1 << 28
+    for file, text, expected in [
+        ("job/memory.max", "3000\n", 3000),
+        ("job/step/memory.max", "max\n", 3000),
+        ("memory/memory.limit_in_bytes", "2000\n", 2000),  # a container sees its own group as the root
+    ]:
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).write_text(text)
+        assert sizes.host_memory() == expected
+
+
 def train_as_rank(rank, size, recipe_file, overrides):
     with as_rank(rank, size, recipe_file.with_name("rendezvous")), pytest.MonkeyPatch.context() as patch:
         asked = count_requests(patch)
@@ -204,6 +233,7 @@ def test_a_teacher_that_disagrees_with_the_engine_is_refused(recipe_file, master
 
 def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp_path):
     monkeypatch.setattr(store, "RDMA_DEVICES", tmp_path / "none")
+    monkeypatch.setenv("VLLM_API_KEY", "made-up")
     closed = f"127.0.0.1:{free_port()}"
     for overrides, message in [
         (["engine.protocol=rdma"], "lists no device"),
@@ -213,11 +243,15 @@ def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp
         ([f"engine.urls=http://{closed}", f"engine.master={closed}"], "No Mooncake master answers"),
         ([f"engine.urls=http://{closed}", f"engine.master={master.address}"], "No engine answers"),
         ([f"engine.urls=http://{closed}", "engine.backend=local"], "needs engine.backend"),
+        (["engine.backend=vllm"], "VLLM_API_KEY"),
         (["engine.args=--x"], "is for vLLM and SGLang"),
         (["train.pack_tokens=100000000000"], "needs .* of host memory"),
     ]:
         with pytest.raises(UserError, match=message):
             train(recipe_with(recipe_file, "engine.backend=transformers", *overrides))
+    monkeypatch.setitem(sys.modules, "mooncake", None)
+    with pytest.raises(UserError, match=r"Mooncake cannot be loaded.*apt-get install"):
+        train(recipe_with(recipe_file, "engine.backend=transformers"))
 
 
 def test_serving_on_a_busy_port_is_refused(recipe_file, master):
@@ -230,7 +264,7 @@ def test_the_engine_refuses_a_bad_request_and_goes_on(engine):
     ticket = {
         "key": "k",
         "segment": "s",
-        "endpoints": [],
+        "endpoints": "",
         "trainer": "t",
         "with_final": True,
         "describe": False,

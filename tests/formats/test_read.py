@@ -4,6 +4,7 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,7 +12,7 @@ from transformers import AutoConfig
 
 from draftsmith.errors import UserError
 from draftsmith.models.algorithms import tensor_shapes
-from draftsmith.models.formats import Checkpoint, load_draft, read_config, read_draft, write_draft
+from draftsmith.models.formats import Checkpoint, files, load_draft, read_config, read_draft, write_draft
 from draftsmith.spec import TargetInfo
 from tests.formats.drafts import YARN, drafted_logits, make_config, make_tensors
 from tests.formats.published import BACKBONE, LAYOUTS, QWEN3, SLIDING, ZLAB, make_published, save, speculators
@@ -118,6 +119,10 @@ def test_bad_tensors_are_named(changes, message, eagle3, target, tmp_path):
         ({"dflash_config": BACKBONE | {"sample_from_anchor": True}, "sample_from_anchor": False}, "differs"),
         ({"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
         ({"num_attention_heads": "many"}, "num_attention_heads"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"head_dim": 33}, "channels must be even"),
+        ({"num_key_value_heads": 3}, "over 3 key heads"),
+        ({"rope_scaling": {"type": "linear", "factor": "two"}}, "factor in config.json must be a positive"),
         ({"draftsmith": {"format_version": 2}}, "Upgrade"),
     ],
 )
@@ -151,6 +156,15 @@ PLAIN = {"rope_type": "default", "rope_theta": 1e6}
 def test_rope_keys(keys, rope, target):
     config = read_config(ZLAB | keys, target)
     assert (config.rope, config.interleaved_rope, config.max_positions) == (rope, False, 2048)
+
+
+def test_a_download_that_breaks_off_is_named(target, monkeypatch):
+    def break_off(*_, **__):
+        raise httpx.ReadError("connection reset")  # no OSError, unlike the Hub's refusals
+
+    monkeypatch.setattr(files, "snapshot_download", break_off)
+    with pytest.raises(UserError, match=r"Hub did not supply it\.\nconnection reset"):
+        read_draft("someone/draft", target)
 
 
 def test_rope_pairing_and_nesting(target):

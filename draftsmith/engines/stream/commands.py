@@ -1,6 +1,7 @@
 """The command that starts each engine, and the master."""
 
 import json
+import os
 import random
 import shlex
 import socket
@@ -63,6 +64,8 @@ def check_engine(section: EngineSection) -> None:
         )
     if section.backend == "transformers" and section.args:
         raise UserError("engine.args is for vLLM and SGLang. Remove it.")
+    if section.backend == "vllm" and os.environ.get("VLLM_API_KEY"):
+        raise UserError("With VLLM_API_KEY set, vLLM would refuse the trainers, which send no key. Unset it.")
     python = str(section.python or sys.executable)
     try:
         shlex.split(section.args)
@@ -80,6 +83,16 @@ def check_engine(section: EngineSection) -> None:
             f"Set engine.python to an environment with {section.backend}, Mooncake and Draftsmith "
             "(pip install --no-deps)."
         )
+
+
+def engine_variables(section: EngineSection) -> dict[str, str]:
+    if section.backend != "vllm":
+        return {}
+    # Trainers often run with expandable segments, with which vLLM refuses any connector.
+    name = "PYTORCH_CUDA_ALLOC_CONF"
+    allocator = os.environ.get(name, "").replace("expandable_segments:True", "expandable_segments:False")
+    any_pack = {"VLLM_MAX_COMPLETION_PROMPTS": "1000000"}  # else 1,024 samples at most
+    return any_pack | ({name: allocator} if allocator else {})
 
 
 def engine_command(recipe: Recipe, spec: CaptureSpec, longest: int, host: str, port: int) -> list[str]:

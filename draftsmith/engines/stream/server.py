@@ -35,7 +35,7 @@ MOST_REQUEST_BYTES = 8_000_000  # the launcher's store takes no more
 TICKET_TYPES = {
     "key": str,
     "segment": str,
-    "endpoints": list,
+    "endpoints": str,
     "trainer": str,
     "with_final": bool,
     "describe": bool,

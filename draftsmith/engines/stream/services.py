@@ -123,9 +123,8 @@ class Services:
             port = self._port(host, 1 + index)
             command = commands.engine_command(self.recipe, spec, settings.longest, host, port)
             log = self._log(f"engine-{index}", host, port)
-            self.engines.append(
-                Service(f"{section.backend} engine", command, log, variables | settings.as_environment())
-            )
+            told = variables | commands.engine_variables(section) | settings.as_environment()
+            self.engines.append(Service(f"{section.backend} engine", command, log, told))
             urls.append(f"http://{host}:{port}")
             logger.info("Starting %s at %s. Its log is %s", section.backend, urls[-1], log)
         for engine, url in zip(self.engines, urls, strict=True):

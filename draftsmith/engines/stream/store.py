@@ -24,6 +24,7 @@ CAUSES = {
     -704: "an object is missing",
     -707: "a read outlasted the master's --default_kv_lease_ttl",
     -800: "the transfer broke off",
+    -901: "the master did not answer in time",
 }
 DEFAULTS = {
     "MC_LOG_LEVEL": "ERROR",

@@ -26,7 +26,7 @@ from draftsmith.errors import UserError
 logger = logging.getLogger(__name__)
 
 VERSION = 1  # of tickets, keys and records
-Ticket = dict[str, Any]
+Ticket = dict[str, Any]  # SGLang carries no lists in it
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
 
 
 def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
-    sender = {"segment": store.segment, "endpoints": store.endpoints, "trainer": store.identity}
+    sender = {"segment": store.segment, "endpoints": " ".join(store.endpoints), "trainer": store.identity}
     return sender | {"key": key, "with_final": with_final, "describe": is_probe}
 
 
@@ -140,7 +140,7 @@ class RecordWriter:
     def _reconnect_if_needed(self, ticket: Ticket) -> None:
         """Trainers draw their ports from 2,000, so sooner or later one gets those of a trainer that has gone.
         A Mooncake client never lets go of what it learnt at a port, and would send to the old trainer."""
-        ours = dict.fromkeys(ticket["endpoints"], ticket["trainer"])
+        ours = dict.fromkeys(ticket["endpoints"].split(), ticket["trainer"])
         is_successor = any(
             self._trainers.get(endpoint, trainer) != trainer for endpoint, trainer in ours.items()
         )

@@ -11,6 +11,13 @@ ROPE_KEYS = {
     "yarn": ["factor"],
     "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
 }
+POSITIVE_KEYS = (
+    "rope_theta",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_dim",
+    *ROPE_KEYS["llama3"],
+)
 
 
 def read_windows(keys: Keys) -> tuple[int | None, ...]:
@@ -51,6 +58,9 @@ def read_rope(keys: Keys, windows: tuple[int | None, ...], head_dim: int) -> dic
     for key in ROPE_KEYS.get(kind, []):
         if key not in rope:
             raise UserError(f"RoPE of type {kind} needs the key {key}, which config.json lacks.")
+    for key, value in rope.items():
+        if key in POSITIVE_KEYS and not (isinstance(value, int | float) and value > 0):
+            raise UserError(f"{key} in config.json must be a positive number, not {value!r}.")
     rope.setdefault("rope_theta", keys.rope_theta or 10000.0)
     if kind in ("yarn", "llama3"):
         rope.setdefault("original_max_position_embeddings", keys.max_position_embeddings)

@@ -64,6 +64,12 @@ def read_config(
     head_dim = keys.head_dim or (
         128 if keys.model_type == "qwen3" else keys.hidden_size // keys.num_attention_heads
     )
+    kv_heads = keys.num_key_value_heads or keys.num_attention_heads
+    if not head_dim or head_dim % 2 or keys.num_attention_heads % kv_heads:
+        raise UserError(
+            f"Its config gives {keys.num_attention_heads} heads of {head_dim} channels over {kv_heads} key "
+            "heads. The channels must be even, and the key heads must divide the heads."
+        )
     windows = read_windows(keys)
     is_neox = keys.is_neox_style or algorithm == "eagle3"
     return DraftConfig(
@@ -76,7 +82,7 @@ def read_config(
         width=keys.hidden_size,
         intermediate_size=keys.intermediate_size,
         heads=keys.num_attention_heads,
-        kv_heads=keys.num_key_value_heads or keys.num_attention_heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=keys.rms_norm_eps,
         rope=read_rope(keys, windows, head_dim),
