@@ -1,9 +1,11 @@
-"""The tokenised data: built once, cached under a hash of all that shaped it, and memory-mapped."""
+"""The tokenised data: built once, cached under a hash of all that shaped it, and read as needed."""
 
 import hashlib
 import json
 import logging
+import os
 import shutil
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +25,22 @@ logger = logging.getLogger(__name__)
 COUNTING_TOKENS = 1 << 20
 
 
+class _Column:
+    """A file of values. Not memory-mapped, so a process's size does not grow with what it has read."""
+
+    def __init__(self, path: Path, dtype: type) -> None:
+        self.path, self.dtype = path, np.dtype(dtype)
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self.count = os.fstat(self._file).st_size // self.dtype.itemsize
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        values = np.empty(stop - start, self.dtype)
+        if os.preadv(self._file, [values.data], start * self.dtype.itemsize) != values.nbytes:
+            raise UserError(f"{self.path} was cut short while in use. The same command builds it again.")
+        return values
+
+
 class Corpus:
     """Raises OSError, ValueError or KeyError if the folder is not a whole cache of this version."""
 
@@ -30,33 +48,35 @@ class Corpus:
         header = json.loads((folder / "corpus.json").read_text("utf-8"))
         if header["version"] != VERSION:
             raise ValueError(f"version {header['version']} is not {VERSION}")
-        self._folder, self.can_validate = folder, True
+        self.can_validate = True
         self.fingerprint: str = header["fingerprint"]
         self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl")}
         self.lengths = np.fromfile(folder / "lengths.bin", np.int32).astype(np.int64)
         self._held_out = np.fromfile(folder / "held_out.bin", bool)
         self.train, self.validation = np.flatnonzero(~self._held_out), np.flatnonzero(self._held_out)
         self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
-        self._tokens = np.asarray(np.memmap(folder / "tokens.bin", np.int32, "r"))
-        self._mask = np.asarray(np.memmap(folder / "mask.bin", bool, "r"))
+        self._tokens, self._mask = (
+            _Column(folder / "tokens.bin", np.int32),
+            _Column(folder / "mask.bin", bool),
+        )
+        self._numbers = _Column(folder / "numbers.bin", np.int64)
         if not (
-            len(self.lengths) == len(self._held_out) == self.summary["samples"]
-            and (folder / "numbers.bin").stat().st_size == 8 * len(self.lengths)
-            and len(self._tokens) == len(self._mask) == self._starts[-1]
+            len(self.lengths) == len(self._held_out) == self._numbers.count == self.summary["samples"]
+            and self._tokens.count == self._mask.count == self._starts[-1]
         ):
             raise ValueError("a file is cut short")
 
     @property
     def row_numbers(self) -> np.ndarray:
         """The row of its source that each sample came from, counted from 1."""
-        return np.fromfile(self._folder / "numbers.bin", np.int64)
+        return self._numbers.read(0, self._numbers.count)
 
     def tokens(self, index: int) -> np.ndarray:
-        return self._tokens[self._starts[index] : self._starts[index + 1]].astype(np.int64)
+        return self._tokens.read(self._starts[index], self._starts[index + 1]).astype(np.int64)
 
     def mask(self, index: int) -> np.ndarray:
         """True where the token is itself the assistant's output."""
-        return self._mask[self._starts[index] : self._starts[index + 1]].copy()
+        return self._mask.read(self._starts[index], self._starts[index + 1])
 
     def pack(self, indices: Sequence[int]) -> Pack:
         return Pack.of(indices, [self.tokens(i) for i in indices], [self.mask(i) for i in indices])
@@ -64,10 +84,11 @@ class Corpus:
     def token_counts(self, vocab_size: int) -> np.ndarray:
         """How often each token is supervised in the train part."""
         counts = np.zeros(vocab_size, np.int64)
-        for start in range(0, len(self._tokens), COUNTING_TOKENS):
-            at = start + np.flatnonzero(self._mask[start : start + COUNTING_TOKENS])
-            samples = np.searchsorted(self._starts, at, side="right") - 1
-            counts += np.bincount(self._tokens[at[~self._held_out[samples]]], minlength=vocab_size)
+        for start in range(0, self._tokens.count, COUNTING_TOKENS):
+            stop = min(start + COUNTING_TOKENS, self._tokens.count)
+            at = np.flatnonzero(self._mask.read(start, stop))
+            is_trained = ~self._held_out[np.searchsorted(self._starts, start + at, side="right") - 1]
+            counts += np.bincount(self._tokens.read(start, stop)[at[is_trained]], minlength=vocab_size)
         return counts
 
 

@@ -32,8 +32,11 @@ class Schedule:
 
     def _cut_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         order = np.random.default_rng([self.seed, epoch]).permutation(self.samples)
-        lengths, steps = self.lengths[order], np.arange(self.steps_per_epoch + 1)
-        edges = np.searchsorted(np.cumsum(lengths) - lengths / 2, steps * self.tokens / self.steps_per_epoch)
+        ends, steps = self.lengths[order].astype(np.int64, copy=False), np.arange(self.steps_per_epoch + 1)
+        np.cumsum(ends, out=ends)
+        cuts = steps * self.tokens / self.steps_per_epoch
+        edges = np.searchsorted(ends[:-1], cuts)
+        edges += ends[edges] - self.lengths[order[edges]] / 2 < cuts  # a cut sample goes where its middle is
         # A sample longer than a step would leave a step empty: make the edges rise strictly.
         spare = np.maximum.accumulate(edges - steps).clip(max=len(order) - self.steps_per_epoch)
         return order, spare + steps

@@ -182,6 +182,17 @@ def test_a_truncated_cache_is_built_again(recipe_for, builds, name):
     assert len(builds) == 2
 
 
+def test_a_cache_cut_short_while_in_use_is_named_and_one_deleted_still_reads(recipe_for):
+    recipe = recipe_for(numbered(5))
+    data = prepare(recipe)
+    before = texts(data, range(5))
+    os.truncate(next(recipe.output_dir.glob("tokens/*/mask.bin")), 4)
+    shutil.rmtree(recipe.output_dir)
+    assert texts(data, range(5)) == before
+    with pytest.raises(UserError, match=r"mask\.bin was cut short"):
+        data.pack([0])
+
+
 def test_a_full_disk_leaves_no_cache_behind(recipe_for, monkeypatch):
     def fail(_):
         raise OSError(28, "No space left on device")
