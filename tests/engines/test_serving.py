@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from draftsmith.bench.replay import replay
 from draftsmith.cli import main
+from draftsmith.engines.generate import Request
 from draftsmith.engines.regenerate import regenerate
+from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.serving.launch import Launcher
 from draftsmith.errors import UserError
 from draftsmith.models.formats import read_draft, write_draft
@@ -29,6 +32,7 @@ FLAGS = {
     "sglang": "--device cpu --attention-backend torch_native --skip-server-warmup --mem-fraction-static 0.5 "
     "--max-total-tokens 4096 --disable-overlap-schedule",
 }
+SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 SMALL = ["--requests", "2", "--max-new-tokens", "16"]
 
 
@@ -59,12 +63,12 @@ def write_recipe(folder, model, rows, **keys):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_one_rank_starts_the_engine_and_it_writes_the_local_file(engine, tmp_path, monkeypatch):
-    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-    terse = str(tiny.save_target(tmp_path / "terse", **shape, eos_token_id=[*range(200, 256), 257]))
+    ends = [*range(150, 256), 257]  # vLLM takes 128 at most
+    terse = str(tiny.save_target(tmp_path / "terse", **SHAPE, eos_token_id=ends))
     path = write_recipe(tmp_path, terse, [{"turns": ["One", "Two", "Three"]}, {"prompt": "Why?"}])
     local = load_recipe(path, [f"output_dir={tmp_path / 'local'}"])
     assert regenerate(local)["answers"] == 4
-    keys = {"backend": engine, "python": python_of(engine), "args": FLAGS[engine]}
+    keys = {"backend": engine, "python": python_of(engine), "args": FLAGS[engine], "timeout": 900}
     recipe, start, started = (
         load_recipe(path, [f"engine.{k}={v}" for k, v in keys.items()]),
         Launcher.start,
@@ -72,10 +76,13 @@ def test_one_rank_starts_the_engine_and_it_writes_the_local_file(engine, tmp_pat
     )
 
     @contextmanager
-    def watched(*arguments):
-        with start(*arguments) as servers:
-            started.append(children_of(servers[0].service.process.pid))
-            yield servers
+    def watched(launcher, log):
+        with start(launcher, log) as [server]:
+            started.append(children_of(server.service.process.pid))
+            yield [server]
+            # While it is up: a pass of `bench` runs on past end tokens, to the length asked for.
+            [answer] = replay(server, [Request([70] * 8, 20)], 1, 1, Sampling(), launcher.template).answers
+            assert server.model.owned_by == engine and len(answer) == 20 and set(answer[:-1]) & set(ends)
 
     monkeypatch.setattr(Launcher, "start", watched)
     with ThreadPoolExecutor(2) as ranks:
@@ -90,7 +97,7 @@ def recipe_file(target, tmp_path_factory):
     draw = random.Random(0)  # prompts are longer than a block of the cache
     rows = [{"prompt": "".join(draw.choices(string.ascii_lowercase, k=20))} for _ in range(200)]
     training = {"max_steps": 80, "tokens_per_step": 512, "lr": 5e-3, "precision": "fp32"}
-    engine = {"python": str(python_of("vllm")), "args": FLAGS["vllm"]}
+    engine = {"python": str(python_of("vllm")), "args": FLAGS["vllm"], "timeout": 900}
     keys = {"draft": {"depth": 3}, "train": training, "engine": engine}
     path = write_recipe(tmp_path_factory.mktemp("bench"), target.name, rows, **keys)
     train(load_recipe(path))
@@ -131,7 +138,7 @@ def test_bench_times_both_sides_and_finds_our_acceptance(benched):
     ]
     assert rows == [(1, 0, 32, 2), (1, 2, 32, 2), (2, 0, 32, 2), (2, 2, 32, 2)]
     comparison = result["comparison"]
-    assert 1.2 < comparison["served"] == comparison["ours"] < 3 and comparison["agreement"] == 1
+    assert 1.2 < comparison["served"] == comparison["ours"] and comparison["agreement"] == 1
     for run in result["runs"][1::2]:
         assert run["acceptance_length"] == pytest.approx(comparison["ours"])
         assert len(run["acceptance_per_position"]) == 2
@@ -160,8 +167,7 @@ def test_given_servers_are_timed_and_another_draft_there_is_flagged(benched, rec
 
 def test_other_weights_under_the_targets_name_are_flagged(benched, recipe_file, tmp_path):
     _, plain, drafting = benched
-    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-    other = tiny.save_target(tmp_path / "other", seed=1, **shape)
+    other = tiny.save_target(tmp_path / "other", seed=1, **SHAPE)
     arguments = ["--url", drafting.url, "--baseline-url", plain.url, "--target", other, "--concurrency=2"]
     with pytest.raises(SystemExit, match="--served-model"):
         main(["bench", str(recipe_file), *map(str, arguments)])

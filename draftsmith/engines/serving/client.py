@@ -120,13 +120,14 @@ class Server:
             verify=ssl.create_default_context() if self.url.startswith("https") else False,
             trust_env=False,
         )
+        deadline = time.monotonic() + timeout
         for attempt in range(1, GREETING_ATTEMPTS + 1):
             try:
                 self.model = self._find_model(expected)
                 self._check_tokenizer(expected)
                 break
             except Failure as failure:
-                if attempt == GREETING_ATTEMPTS:
+                if attempt == GREETING_ATTEMPTS or time.monotonic() > deadline:
                     raise UserError(self.explain(failure)) from None
                 time.sleep(GREETING_PAUSE)
 
