@@ -54,10 +54,9 @@ def packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
 ) -> tuple[Tensor, None]:
     attend = _attend_documents_opaquely if torch.compiler.is_compiling() else _attend_documents
-    settings = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
-    return attend(*(part[0].transpose(0, 1) for part in (query, key, value)), attention_mask, *settings)[
-        None
-    ], None
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    scale, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend(query, key, value, attention_mask, scale, softcap, sinks)[None], None
 
 
 def _attend_documents(

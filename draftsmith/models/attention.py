@@ -112,7 +112,8 @@ def _merge_private(
         is_ahead = slot > slot.repeat_interleave(scores.shape[2] // slots)[:, None]
         scores = scores.masked_fill(is_ahead, -torch.inf)
     # The whole context counts as one more key, whose score is its log-sum-exp.
-    shares = torch.cat([grouped(lse[..., None]), scores], -1).softmax(-1)
+    scores = torch.cat([grouped(lse[..., None]), scores], -1)
+    shares = (scores - scores.logsumexp(-1, keepdim=True)).exp()  # over so few, compiling `softmax` warns
     context_share, private_shares = shares.split([1, keys.shape[1]], -1)
     merged = _product(private_shares, widen(values).transpose(1, 2)).addcmul(context_share, grouped(output))
     return merged.to(queries.dtype).unflatten(2, (slots, -1)).transpose(1, 2).flatten(2, 3)

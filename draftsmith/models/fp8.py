@@ -22,14 +22,17 @@ class Quantised(NamedTuple):
 
 
 def quantise(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Quantised:
-    rows, columns, scale = _quantise(F.pad(matrix, (0, 0, 0, -len(matrix) % ALIGNMENT)), dtype)
+    rows, columns, scale = _quantise(matrix, dtype)
     return Quantised(rows[: len(matrix)], columns, scale)
 
 
 @compiled
 def _quantise(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     largest = torch.finfo(dtype).max
-    scale = matrix.abs().amax().float().clamp(min=1e-20) / largest
+    scale = matrix.abs().amax(1).amax().float().clamp(min=1e-20) / largest
+    # Written so that the compiler can tell that the rows are aligned, and moves many codes at a time.
+    rows = ((matrix.shape[0] - 1) // ALIGNMENT + 1) * ALIGNMENT
+    matrix = F.pad(matrix, (0, 0, 0, rows - matrix.shape[0]))
     codes = (matrix.float() / scale).clamp(-largest, largest).to(dtype)
     if device_type(matrix.device) == "cpu":
         codes = codes.to(matrix.dtype)

@@ -27,7 +27,7 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 
 def _rows_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor[0].transpose(0, 1) for tensor in tensors]
+    return [tensor.squeeze(0).transpose(0, 1) for tensor in tensors]
 
 
 class Blockwise:
@@ -97,10 +97,8 @@ class Runs:
     def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device, flash: Flash) -> None:
         firsts, lasts = self._find(starts, stops)
         lows, highs = starts[firsts], stops[lasts]
-        self.flash, self.segments = (
-            flash,
-            Segments.of(*np.stack([lasts + 1 - firsts, highs - lows]).tolist(), device),
-        )
+        self.flash = flash
+        self.segments = Segments.of((lasts + 1 - firsts).tolist(), (highs - lows).tolist(), device)
         self.window = int((stops - starts).max()) if (starts[lasts] > lows).any() else None
         self.key_rows = to_device(np.concatenate(list(map(np.arange, lows, highs))), device)
 

@@ -79,8 +79,9 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif device_type(total.device) == "cuda":
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        for rows, part in zip(total.split(CPU_ROWS), left.split(CPU_ROWS), strict=True):
-            rows.add_(part @ right)
+        # To the planner all pieces are alike, and a draft that is far too large has millions.
+        for first in range(0, 1 if total.is_meta else len(total), CPU_ROWS):
+            total[first : first + CPU_ROWS].add_(left[first : first + CPU_ROWS] @ right)
 
 
 def project(inputs: Tensor, weights: Sequence[Tensor], columns: slice = ALL) -> list[Tensor]:

@@ -9,9 +9,9 @@ from draftsmith.engines import sizes
 from draftsmith.plan.machine import Machine, is_streamed
 from draftsmith.plan.step import StepBytes, silent_world, trace_step
 from draftsmith.plan.target import EmptyTarget, TargetBytes
-from draftsmith.plan.workload import Workload, max_length
+from draftsmith.plan.workload import Workload
 from draftsmith.recipe import Recipe
-from draftsmith.spec import CaptureSpec, has_fast_bf16
+from draftsmith.spec import CaptureSpec, has_fast_bf16, longest_sample
 from draftsmith.train.describe import Job, describe_shapes
 from draftsmith.train.trainer import choose_tiling
 from draftsmith.train.world import World, check_layout
@@ -146,6 +146,5 @@ def estimate_training_memory(
 ) -> MemoryEstimate:
     """For the fullest trainer, from config files alone. Unless told otherwise, on this machine and with
     samples as long as the recipe and the target allow."""
-    job, machine = describe_shapes(recipe), machine or Machine.here()
-    workload = workload or Workload.assumed(max_length(job))
-    return Setting.of(job, machine, machine.trainers(recipe), workload).fitted()
+    machine, workload = machine or Machine.here(), workload or Workload.assumed(longest_sample(recipe))
+    return Setting.of(describe_shapes(recipe), machine, machine.trainers(recipe), workload).fitted()

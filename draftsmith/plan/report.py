@@ -14,15 +14,16 @@ from draftsmith.plan.machine import NODE_GPUS, Machine, engine_gpus, free_disk, 
 from draftsmith.plan.memory import MemoryEstimate, Setting
 from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replica
 from draftsmith.plan.step import count_operations
-from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload, max_length
+from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload
 from draftsmith.recipe import Recipe
-from draftsmith.train.describe import Job, describe_shapes
+from draftsmith.spec import longest_sample
+from draftsmith.train.describe import describe_shapes
 
 
 def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> dict[str, Any]:
     """`tflops` is the rate that one device sustains."""
     job, trainers = describe_shapes(recipe), machine.trainers(recipe)
-    workload, notes = _find_workload(job)
+    workload, notes = _find_workload(recipe)
     setting = Setting.of(job, machine, trainers, workload)
     estimate, engine = setting.fitted(), None
     fitted = setting.changed("train", **estimate.sizes)
@@ -71,8 +72,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
     }
 
 
-def _find_workload(job: Job) -> tuple[Workload, list[str]]:
-    recipe = job.recipe
+def _find_workload(recipe: Recipe) -> tuple[Workload, list[str]]:
     try:
         return Workload.of(prepare(recipe)), []
     except UserError as error:
@@ -81,7 +81,7 @@ def _find_workload(job: Job) -> tuple[Workload, list[str]]:
         rows = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
     except UserError:
         rows = 0
-    workload = Workload.assumed(max_length(job), rows or recipe.data.max_rows or ASSUMED_SAMPLES)
+    workload = Workload.assumed(longest_sample(recipe), rows or recipe.data.max_rows or ASSUMED_SAMPLES)
     return workload, [
         f"The data is {len(workload.lengths):,} samples of {workload.lengths.min():,} tokens, "
         f"{ASSUMED_SUPERVISED:.0%} supervised, with a longest of {workload.longest:,}. "

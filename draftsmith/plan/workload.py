@@ -11,7 +11,6 @@ from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
 from draftsmith.models.rounds import Tiling, choose_anchors
 from draftsmith.recipe import TrainSection
-from draftsmith.train.describe import Job
 
 ASSUMED_SAMPLES, ASSUMED_LENGTH, ASSUMED_SUPERVISED = 100_000, 1024, 0.7
 SURVEYED_SAMPLES, SURVEYED_TOKENS, TYPICAL_TOKENS = 512, 1 << 20, 1 << 16
@@ -84,11 +83,6 @@ class Workload:
     def _packed(self, samples: np.ndarray, section: TrainSection, groups: int) -> list[list[int]]:
         shares = share_out(samples, self.lengths, groups)
         return [pack for share in shares for pack in into_packs(share, self.lengths, section.pack_tokens)]
-
-
-def max_length(job: Job) -> int:
-    """What the data is cut to."""
-    return min(job.recipe.data.max_length, job.target.max_positions)
 
 
 def _parts(count: int, most: int) -> int:

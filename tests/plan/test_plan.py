@@ -41,9 +41,8 @@ def configs(tmp_path_factory):
     """Folders that hold only a config.json. transformers' default DeepSeek-V3 is the published shape."""
     folder = tmp_path_factory.mktemp("configs")
     kind, shape, _ = TARGETS["Qwen/Qwen3-8B"]
-    AutoConfig.for_model(kind, **dict(zip(KEYS, shape, strict=True)), dtype="bfloat16").save_pretrained(
-        folder / "8b"
-    )
+    keys = dict(zip(KEYS, shape, strict=True)) | {"max_position_embeddings": 131072}
+    AutoConfig.for_model(kind, **keys, dtype="bfloat16").save_pretrained(folder / "8b")
     AutoConfig.for_model("deepseek_v3", quantization_config=FP8, dtype="bfloat16").save_pretrained(
         folder / "671b"
     )
@@ -203,6 +202,10 @@ def test_open_sizes_shrink_to_fit_and_given_ones_stay(plan, recipe_file):
     assert tight.peak <= 0.9 * 29 * GIB < roomy.peak and tight.resident == roomy.resident
     assert tight.sizes["tile_rows"] < roomy.sizes["tile_rows"] and given.sizes["tile_rows"] == 4000
     assert f"train.tile_rows={tight.sizes['tile_rows']}" in format_memory(tight)
+
+
+def test_assumed_samples_are_cut_to_the_targets_positions(plan):
+    assert "a longest of 131,072." in plan("data.max_length=1000000", "--gpus=1")["assumptions"][0]
 
 
 def test_impossible_layouts_are_refused(recipe_file):
