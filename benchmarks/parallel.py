@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks import workloads
+from benchmarks.measuring import print_row
 from benchmarks.step import TERMS, draft_config
 from draftsmith.data.pack import Features
 from draftsmith.group import Group, SequenceGroup
@@ -93,10 +94,6 @@ def count_update(algorithm: str, ranks: int) -> int:
         for weight in draft.parameters():
             world.shards.share_rows(weight)
     return counts["weights"]
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|")
 
 
 def main() -> None:

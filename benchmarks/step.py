@@ -3,10 +3,8 @@
 python -m benchmarks.step [--algorithm eagle3] [--workload chat] [--shape qwen3-8b] [train.key=value ...]
 """
 
-import argparse
 import gc
 import importlib.util
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks import workloads
+from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_table
 from benchmarks.speculators_step import speculators_step
 from draftsmith.data.pack import Features
 from draftsmith.engines.cpu import keep_freed_memory
@@ -46,14 +45,22 @@ def draft_config(algorithm: str, info: TargetInfo) -> DraftConfig:
     return resolve_config(DraftSection(algorithm=algorithm, **options), info, None)
 
 
-def our_step(config: DraftConfig, info: TargetInfo, workload: workloads.Workload, options: dict) -> Step:
-    world, random = World(), np.random.default_rng(0)
-    tables = torch.randn(2, info.vocab_size, info.width, dtype=info.dtype, device=world.device).mul_(0.02)
+def train_options(arguments: list[str]) -> dict[str, str]:
+    return dict(argument.removeprefix("train.").split("=", 1) for argument in arguments)
+
+
+def make_trainer(config: DraftConfig, info: TargetInfo, section: TrainSection) -> Trainer:
+    tables = torch.randn(2, info.vocab_size, info.width, dtype=info.dtype, device=default_device()).mul_(0.02)
     draft = start_draft(config, Teacher(*tables), lambda: np.zeros(info.vocab_size), None, seed=0)
+    objective = resolve_objective(LossSection(terms=TERMS[config.algorithm]), config.algorithm)
+    return Trainer(draft, objective, section, World())
+
+
+def our_step(config: DraftConfig, info: TargetInfo, workload: workloads.Workload, options: dict) -> Step:
     anchors = None if config.algorithm == "eagle3" else workload.anchors
     section = TrainSection(**{"anchors": anchors, "precision": "bf16", "optimizer": "adamw"} | options)
-    objective = resolve_objective(LossSection(terms=TERMS[config.algorithm]), config.algorithm)
-    trainer = Trainer(draft, objective, section, world)
+    trainer = make_trainer(config, info, section)
+    world, random = trainer.world, np.random.default_rng(0)
     most_rows = workload.documents * int(np.sum(workload.turns)) * (2 if workload.is_ragged else 1)
     states = workloads.make_features(most_rows, len(config.aux_layers), info, world.device)
 
@@ -72,53 +79,41 @@ def our_step(config: DraftConfig, info: TargetInfo, workload: workloads.Workload
     return step
 
 
-def measure(make_step: Callable[[], Step]) -> str:
-    is_gpu, rates, ends, started = torch.cuda.is_available(), [], [], time.perf_counter()
+def measure(make_step: Callable[[], Step]) -> tuple[str, str, str]:
     gc.collect()
-    if is_gpu:
+    if IS_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+    tokens, started = [], time.perf_counter()
     try:
-        step = make_step()
-        for _ in range(WARM_UP_STEPS + TIMED_STEPS):
-            start = time.perf_counter()
-            tokens = step()
-            if is_gpu:
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-            rates.append(tokens / (ends[-1] - start))
+        step, setup = make_step(), time.perf_counter() - started
+        times = [seconds(lambda: tokens.append(step())) for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
     except torch.OutOfMemoryError:
-        return "out of memory | |"
-    peak = f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if is_gpu else ""
-    return f"{statistics.median(rates[WARM_UP_STEPS:]):,.0f} | {peak} | {ends[0] - started:.0f}"
+        return "out of memory", "", ""
+    peak = f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if IS_GPU else ""
+    return f"{np.median(np.divide(tokens, times)[WARM_UP_STEPS:]):,.0f}", peak, f"{setup + times[0]:.0f}"
 
 
 def main() -> None:
-    is_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("options", nargs="*", metavar="train.key=value")
     parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
-    parser.add_argument("--workload", action="append", choices=workloads.WORKLOADS)
-    parser.add_argument("--shape", choices=workloads.SHAPES, default="qwen3-8b" if is_gpu else "smollm2")
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
-    options = dict(option.removeprefix("train.").split("=", 1) for option in arguments.options)
     info, has_peer = workloads.target_info(arguments.shape), importlib.util.find_spec("speculators")
     keep_freed_memory()  # as loading a target does; here the peer gains from it too
 
-    device = torch.cuda.get_device_name() if is_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"{arguments.shape}, {device}, torch {torch.__version__}\n")
-    print(
-        "| Algorithm | Workload | Trainer | Tokens/s | Peak GiB | First step, s |\n|---|---|---|---|---|---|"
-    )
+    start_table(arguments.shape, "Algorithm", "Workload", "Trainer", "Tokens/s", "Peak GiB", "First step, s")
     for algorithm in arguments.algorithm or ALGORITHMS:
-        for name in arguments.workload or (["chat", "agent"] if is_gpu else ["small"]):
+        for name in arguments.workload or (["chat", "agent"] if IS_GPU else ["small"]):
             config, workload = draft_config(algorithm, info), workloads.WORKLOADS[name]
-            steps = {"Draftsmith": partial(our_step, config, info, workload, options)}
+            steps = {
+                "Draftsmith": partial(our_step, config, info, workload, train_options(arguments.options))
+            }
             if has_peer and not arguments.no_peer:
                 steps["speculators"] = partial(speculators_step, config, info, workload, default_device())
             for trainer, make_step in steps.items():
-                print(f"| {algorithm} | {name} | {trainer} | {measure(make_step)} |", flush=True)
+                print_row(algorithm, name, trainer, *measure(make_step))
 
 
 if __name__ == "__main__":

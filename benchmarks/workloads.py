@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import Qwen3Config
+from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from draftsmith.data.pack import Features, Pack
-from draftsmith.spec import TargetInfo
+from draftsmith.spec import TargetInfo, default_device
 
 DRAFT_VOCAB = 32000  # Eagle3's. Block drafts use the whole vocabulary.
 # layers, width, MLP width, heads, key/value heads, head width, vocabulary
 SHAPES = {
     "qwen3-8b": (36, 4096, 12288, 32, 8, 128, 151936),
     "smollm2": (30, 576, 1536, 9, 3, 64, 49152),
+    "tiny": (8, 32, 64, 2, 1, 16, 32768),
 }
 
 
@@ -40,6 +41,11 @@ def target_info(shape: str) -> TargetInfo:
     keys += ("num_key_value_heads", "head_dim", "vocab_size")
     config = Qwen3Config(**dict(zip(keys, SHAPES[shape], strict=True)), max_position_embeddings=131072)
     return TargetInfo(shape, config, torch.bfloat16)
+
+
+def random_target(info: TargetInfo) -> PreTrainedModel:
+    with default_device():
+        return AutoModelForCausalLM.from_config(info.config, dtype=info.dtype).eval()
 
 
 def make_pack(workload: Workload, random: np.random.Generator) -> Pack:
