@@ -1,6 +1,7 @@
 """Timed passes as a result, and that result as text."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.report.verdict import outcome
 
 MOST_PAST_THE_END = 0.1  # share of a pass's tokens
+NOISE = 1.1
 REMARKS = {"faster": "", "same": " (no clear gain)", "slower": " (slower)"}
 
 
@@ -38,7 +40,7 @@ def summarise(
     return {
         "runs": runs,
         "best": [{key: run[key] for key in ("concurrency", "draft_tokens", "speedup")} for run in best],
-        "warnings": _doubts(timings, requests, stop_ids),
+        "warnings": _doubts(timings, requests, stop_ids) + _too_good(runs),
     }
 
 
@@ -81,6 +83,16 @@ def _doubts(timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Co
         "mixture of experts.": len(requests) < max(timing.concurrency for timing in timings),
     }
     return [doubt for doubt, applies in doubts.items() if applies]
+
+
+def _too_good(runs: list[dict[str, Any]]) -> list[str]:
+    """A round costs at least one pass of the target, so a draft cannot save more than it has accepted."""
+    if any(run["speedup"] > NOISE * (run["acceptance_length"] or math.inf) for run in runs):
+        return [
+            "A speed-up is above its acceptance length, which the draft cannot explain. The machine was "
+            "busy, or the servers differ in something else. Measure again."
+        ]
+    return []
 
 
 def print_result(result: dict[str, Any]) -> None:

@@ -25,7 +25,6 @@ from draftsmith.recipe import Recipe
 from draftsmith.spec import default_device
 
 WINDOW_BATCHES = 16  # read ahead, so that prompts of like length can share a batch
-MOST_REFUSED = 100  # rows in a row; more means that the fault is not theirs
 USE_AN_ENGINE = "set engine.backend=vllm or sglang with engine.tensor_parallel, or give regenerate.urls"
 
 
@@ -100,15 +99,10 @@ class _Served:
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, UnusableRow | None]]:
         template, size = self.tokeniser.template, self.recipe.regenerate.batch_size
         body = partial(completion, sampling=_sampling(self.recipe), template=template)
-        refused_in_a_row = 0
         for turn, reply in dispatch(self.servers, turns, body, size, self.waiting):
             if isinstance(reply, Refusal):
-                refused_in_a_row += 1
-                if refused_in_a_row > MOST_REFUSED:
-                    raise UserError(f"Row after row is refused, such as {turn.conversation.place}: {reply}.")
                 yield turn, UnusableRow("the server refuses it", str(reply))
                 continue
-            refused_in_a_row = 0
             for token in reply.tokens(template):
                 if token >= self.tokeniser.vocab_size:
                     raise UserError(

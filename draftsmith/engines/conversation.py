@@ -4,26 +4,11 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from draftsmith.data.rows import Chat, UnusableRow, parse_row
+from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.template import ChatTemplate
+from draftsmith.data.unusable import Reasons as Reasons
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.engines.generate import Request
-
-EXAMPLES = 5
-
-
-class Reasons(dict[str, dict[str, Any]]):
-    """Per reason: a count, and the first few rows."""
-
-    def add(self, place: str, error: UnusableRow) -> None:
-        entry = self.setdefault(error.reason, {"count": 0, "rows": []})
-        entry["count"] += 1
-        if len(entry["rows"]) < EXAMPLES:
-            entry["rows"].append(place)
-
-    def lines(self) -> list[str]:
-        return [
-            f"{entry['count']:,} x {reason}: {', '.join(entry['rows'])}" for reason, entry in self.items()
-        ]
 
 
 def parse_chat(value: Any) -> Chat:

@@ -25,6 +25,7 @@ from draftsmith.recipe import Recipe
 
 SHAPING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k")
 LOG_SECONDS = 60
+MOST_REFUSED, MOST_REFUSED_SHARE = 100, 0.1  # past both, the fault is the server's and not the rows'
 
 logger = logging.getLogger(__name__)
 progress_logger = logger.getChild("progress")
@@ -128,8 +129,12 @@ class _Job:
 
     def answer(self, answerer: Answerer, turns: Iterator[Turn]) -> Iterator[Conversation]:
         """Yield each conversation once it has all the answers it can get."""
+        refused = 0
         for turn, problem in answerer.answer(turns):
-            conversation = turn.conversation
+            conversation, done = turn.conversation, self.counts["generated"] + self.counts["resumed"]
+            refused += bool(problem)
+            if problem and refused > max(MOST_REFUSED, MOST_REFUSED_SHARE * done):
+                raise UserError(f"Stopped after {refused} refusals. For {conversation.place}, {problem}.")
             if problem and not conversation.messages:
                 self.dropped.add(conversation.place, problem)
                 continue

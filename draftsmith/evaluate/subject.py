@@ -95,7 +95,7 @@ def _write_held_out(recipe: Recipe) -> str:
     if not len(corpus.validation) or find_peer_cache(recipe):
         raise UserError("This run holds no chats out of training. Give --prompts.")
     numbers = set(corpus.row_numbers[corpus.validation].tolist())
-    wanted = {tuple(corpus.tokens(index).tolist()) for index in corpus.validation}
+    wanted = {tuple(corpus.tokens(index).tolist()) for index in corpus.validation.tolist()}
     tokeniser, lines = RowTokeniser(recipe), []
     rows = (
         read_rows([str(recipe.regenerated_file)]) if data.regenerate else read_rows(data.train, data.max_rows)

@@ -61,7 +61,7 @@ def test_a_failed_request_ends_the_measurement(given, serve):
 
 def test_a_slowdown_is_a_slowdown(capsys):
     seconds = {(1, 0): 10, (1, 2): 5, (1, 4): 4, (8, 0): 2, (8, 2): 2.5, (8, 4): 4}
-    acceptance = counters.Acceptance(10, [8, 4])
+    acceptance = counters.Acceptance(10, [9, 7])
     timings = [
         summary.Timing(load, depth, Pass([[1] * 10] * 8, taken, taken * load, acceptance if depth else None))
         for (load, depth), taken in seconds.items()
@@ -70,7 +70,7 @@ def test_a_slowdown_is_a_slowdown(capsys):
     assert [tuple(load.values()) for load in result["best"]] == [(1, 4, 2.5), (8, 0, 1)]
     last = result["runs"][-1]
     assert (last["tokens_per_s"], last["ms_per_token"], last["speedup"]) == (20, 400, 0.5)
-    assert last["acceptance_length"] == 2.2 and not result["warnings"]
+    assert last["acceptance_length"] == 2.6 and not result["warnings"]
     summary.print_result(result | {"engine": "vllm", "comparison": None, "serve_commands": {}})
     printed = capsys.readouterr().out
     assert "0.50x (slower)" in printed and "At concurrency 8: serve without the draft." in printed
@@ -80,6 +80,14 @@ def test_unequal_work_is_flagged():
     timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
     warnings = " ".join(summary.summarise([timing], [Request([1], 5)], {2})["warnings"])
     assert "did not keep to the lengths" in warnings and "50% of" in warnings and "only 1 prompts" in warnings
+
+
+def test_a_speed_up_that_the_draft_cannot_explain_is_flagged():
+    plain, drafting = Pass([[1]], 3, 3, None), Pass([[1]], 1, 1, counters.Acceptance(10, [5]))
+    result = summary.summarise(
+        [summary.Timing(1, 0, plain), summary.Timing(1, 1, drafting)], [Request([1], 1)], {2}
+    )
+    assert "above its acceptance length" in result["warnings"][0]
 
 
 def test_sglangs_histograms_give_vllms_positions():

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from draftsmith.engines import answerers
 from draftsmith.engines.regenerate import regenerate
 from draftsmith.engines.serving import dispatch
 from draftsmith.errors import UserError
@@ -125,8 +124,8 @@ def test_a_refused_row_is_counted_and_many_end_the_job(make, serve, monkeypatch)
     summary = regenerate(make(refusing(55)))
     assert summary["rows"] == 7
     assert summary["dropped"]["the server refuses it"]["places"][0].endswith("chats.jsonl:8")
-    monkeypatch.setattr(answerers, "MOST_REFUSED", 3)
-    with pytest.raises(UserError, match=r"Row after row.*too long"):
+    monkeypatch.setattr("draftsmith.engines.regenerate.MOST_REFUSED", 3)
+    with pytest.raises(UserError, match=r"after 4 refusals.*too long"):
         regenerate(make(refusing(0), name="other"))
 
 

@@ -107,7 +107,9 @@ def recipe_file(target, tmp_path_factory):
 def bench(recipe_file, folder, *arguments):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["bench", str(recipe_file), *SMALL, "--out", str(folder), *map(str, arguments)])
-    return json.loads((folder / "bench.json").read_text())
+    result = json.loads((folder / "bench.json").read_text())
+    untimed = [warning for warning in result["warnings"] if not warning.startswith("A speed-up")]
+    return result | {"warnings": untimed}
 
 
 @pytest.fixture(scope="module")
