@@ -31,11 +31,7 @@ test-gpu: $(BIN)/draftsmith
 	$(BIN)/pytest -m gpu
 
 benchmarks: $(BIN)/draftsmith
-	$(if $(wildcard .venv-peers),.venv-peers/bin,$(BIN))/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.parallel
-	$(BIN)/python -m benchmarks.prepare
-	$(BIN)/python -m benchmarks.features
-	$(BIN)/python -m benchmarks.memory
+	$(if $(wildcard .venv-peers),.venv-peers/bin,$(BIN))/python -m benchmarks
 
 lint: $(BIN)/draftsmith
 	$(BIN)/ruff check .

@@ -32,7 +32,8 @@ from draftsmith.engines.target import load_target
 from draftsmith.evaluate.files import evaluate_files
 from draftsmith.evaluate.run import EvalOptions
 from draftsmith.models.compiler import set_compilation
-from draftsmith.recipe import Recipe, load_recipe
+from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import load_recipe
 from draftsmith.spec import default_device
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.describe import describe

@@ -40,9 +40,9 @@ from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store
 from draftsmith.engines.stream.writer import RecordWriter
 from draftsmith.recipe import Recipe
+from draftsmith.run import train
 from draftsmith.spec import CaptureSpec, read_target
 from draftsmith.train.capture import capture
-from draftsmith.train.run import train
 from tests import tiny
 
 ROWS, DOCUMENTS, PACKS, ROUNDS = 1024, 8, 10, 9

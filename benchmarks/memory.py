@@ -25,8 +25,8 @@ from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.plan.memory import estimate_training_memory
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe import Recipe
+from draftsmith.run import train
 from draftsmith.train.checkpoints import Checkpoints
-from draftsmith.train.run import train
 from tests import tiny
 
 MIB = 2**20

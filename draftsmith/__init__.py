@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from draftsmith.api import Answer, Decoder, estimate, load_draft, train_draft
     from draftsmith.errors import UserError
     from draftsmith.examples import copy_examples
-    from draftsmith.recipe import Recipe, load_recipe
+    from draftsmith.recipe import Recipe
+    from draftsmith.recipe_file import load_recipe
 
 __all__ = [
     "Answer",
@@ -20,7 +21,12 @@ __all__ = [
     "load_recipe",
     "train_draft",
 ]
-_MODULES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors", "copy_examples": "examples"}
+_MODULES = {
+    "Recipe": "recipe",
+    "load_recipe": "recipe_file",
+    "UserError": "errors",
+    "copy_examples": "examples",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,9 +16,10 @@ from draftsmith.models.draft import Draft
 from draftsmith.models.formats import read_draft
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.report import make_plan
-from draftsmith.recipe import Recipe, TargetSection, section_from_options
+from draftsmith.recipe import Recipe, TargetSection
+from draftsmith.recipe_file import section_from_options
+from draftsmith.run import train
 from draftsmith.spec import read_target
-from draftsmith.train.run import train
 
 
 def estimate(recipe: Recipe, gpus: int | None = None, gpu_memory: float | None = None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -54,16 +55,25 @@ ANY_RANK_LOGGERS = ("draftsmith.engines.serving", "draftsmith.engines.regenerate
 
 
 def _recipe(path: Path, overrides: list[str] | None) -> "Recipe":
-    from draftsmith.recipe import load_recipe
+    from draftsmith.recipe_file import load_recipe
 
     return load_recipe(path, overrides or ())
+
+
+@app.command()
+def example(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) -> None:
+    """Copy the example recipes and prompts to a folder."""
+    from draftsmith.examples import copy_examples
+
+    copy_examples(folder)
+    print(printable(f"Next: cd {shlex.quote(str(folder))} && draftsmith train quickstart.yaml"))
 
 
 @app.command()
 def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Train a draft, or resume, and export it ready to serve."""
     loaded = _recipe(recipe, overrides)
-    from draftsmith.train import run
+    from draftsmith import run
 
     run.train(loaded)
 
@@ -197,7 +207,7 @@ def evaluate(
     loaded = _recipe(recipe, overrides) if recipe else None
     from draftsmith.evaluate import files, run
     from draftsmith.evaluate.subject import choose_subject, sampling_of
-    from draftsmith.recipe import section_from_options
+    from draftsmith.recipe_file import section_from_options
 
     options = section_from_options(
         run.EvalOptions,
@@ -264,7 +274,7 @@ def bench(
     """Time vLLM or SGLang with and without a draft, at several loads."""
     loaded = _recipe(recipe, overrides) if recipe else None
     from draftsmith.bench.options import BenchOptions, choose_servers
-    from draftsmith.recipe import section_from_options
+    from draftsmith.recipe_file import section_from_options
 
     section, urls = choose_servers(
         loaded, engine, python, engine_args, tensor_parallel, draft_tokens, url, baseline_url, served_model
@@ -319,7 +329,8 @@ class _LogHandler(logging.Handler):
 
 def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("draftsmith")
-    logger.handlers, logger.level = [_LogHandler()], logging.INFO
+    logger.handlers = [_LogHandler()]
+    logger.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="draftsmith")
     except UserError as error:

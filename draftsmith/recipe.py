@@ -1,12 +1,10 @@
-"""The recipe: YAML and `key=value` overrides, read into typed sections."""
+"""The recipe: every key, with its type, default and meaning."""
 
-import difflib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -17,24 +15,25 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 
-from draftsmith.errors import UserError
+
+def _expand_path(value: Any) -> Any:
+    if value == "":  # often an unset shell variable, and not meant as the current folder
+        raise ValueError("a path cannot be empty")
+    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
+
 
 Algorithm = Literal["eagle3", "dflash", "dflash2", "dspark"]
 LossTerm = Literal["ce", "kl", "tv", "l1", "lk_log", "lk_hybrid"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_expand_path)]
 Sources = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-
-AnySection = TypeVar("AnySection", bound=Section)
 
 
 class TargetSection(Section):
@@ -218,6 +217,8 @@ class TrainSection(Section):
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions.
     `fp8` is bf16 with FP8 products in the layers and the head."""
+    attention: Literal["flex", "flash"] = "flex"
+    """The draft's kernel on a GPU. `flash` serves Eagle3 with all its anchors, and `flex` all else."""
     pack_tokens: PositiveInt = 8192
     """Tokens that go through the target at once. A longer sample goes alone. Affects memory only.
     Unless given, it is lowered if a GPU needs that, as are the next two."""
@@ -272,104 +273,9 @@ class Recipe(Section):
         return self.cache.dir or self.output_dir / "features"
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would keep the last and drop a whole section unseen."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen: list[Any] = []
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"'{key.value}' appears twice; merge the two", problem_mark=key.start_mark
-                )
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a YAML recipe, then apply overrides such as `train.lr=1e-4`."""
-    try:
-        with Path(path).open("rb") as file:
-            tree = yaml.load(file, _StrictLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} is not a recipe: it needs the keys target, data and output_dir.")
-    tree = {key: value for key, value in tree.items() if value is not None}
-    for override in overrides:
-        _apply(tree, override)
-    try:
-        return Recipe.model_validate(tree)
-    except ValidationError as error:
-        problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
-        raise UserError(f"{path}:{problems}") from None
-
-
-def section_from_options(section: type[AnySection], **options: Any) -> AnySection:
-    """From command-line options, where None means not given."""
-    try:
-        return section(**{name: value for name, value in options.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        option = str(problem["loc"][0]).replace("_", "-")
-        raise UserError(f"--{option}: {problem['msg']}, not {problem['input']!r}.") from None
-
-
-def parse_mapping(name: str, text: str) -> dict[str, Any]:
-    value = _parse_value(name, text)
-    if not isinstance(value, dict):
-        raise UserError(f"{name} must be a mapping such as '{{enable_thinking: false}}', not {text!r}.")
-    return value
-
-
-def _parse_value(name: str, text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UserError(f"The value of {name} is not valid YAML: {text}") from None
-
-
-def _apply(tree: dict, override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"'{override}' is not an override. Write it as key=value, such as train.lr=1e-4.")
-    *parents, leaf = key.split(".")
-    for parent in parents:
-        if tree.get(parent) is None:
-            tree[parent] = {}
-        tree = tree[parent]
-        if not isinstance(tree, dict):
-            raise UserError(f"Cannot set {key}: '{parent}' is a value, not a section.")
-    # Scalars stay text until the schema types them, so `output_dir=007` keeps its name.
-    is_structured = text.startswith(("[", "{")) or text == "null" or "template_options" in parents
-    tree[leaf] = _parse_value(key, text) if is_structured else text
-
-
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from recipe_keys(field.annotation, f"{prefix}{name}.")
-
-
-def _explain(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
-    if problem["type"] == "missing":
-        return f"{key} is required."
-    if problem["type"] == "extra_forbidden":
-        known = [name for name, _ in recipe_keys()]
-        misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-        nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
-        return f"{key} is not a known key. Did you mean {nearest}?"
-    if problem["type"] == "model_type":
-        example = next(name for name, _ in recipe_keys() if name.startswith(f"{key}."))
-        return f"{key} is a section with keys such as {example}, not the value {problem['input']!r}."
-    message = f"{key}: {problem['msg']}, not {problem['input']!r}."
-    if problem["type"] == "literal_error":
-        choices = problem["ctx"]["expected"].split("'")[1::2]
-        for nearest in difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1):
-            message += f" Did you mean {nearest}?"
-    return message

@@ -9,8 +9,8 @@ from transformers import AutoConfig
 
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
+from draftsmith.run import train
 from draftsmith.spec import longest_sample, model_loader, read_target
-from draftsmith.train.run import train
 from tests.train.helpers import recipe_with
 
 

@@ -12,7 +12,8 @@ from draftsmith.models.algorithms import build_empty
 from draftsmith.models.formats import serving_problems
 from draftsmith.models.resolve import default_aux_layers, resolve_config
 from draftsmith.models.start import check_warm_start
-from draftsmith.recipe import DraftSection, load_recipe
+from draftsmith.recipe import DraftSection
+from draftsmith.recipe_file import load_recipe
 from draftsmith.spec import TargetInfo
 from tests import tiny
 

@@ -10,7 +10,7 @@ from draftsmith.ends import load_ends
 from draftsmith.evaluate import run as evaluation
 from draftsmith.evaluate.files import evaluate_files
 from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.train.run import train
+from draftsmith.run import train
 from tests import tiny
 from tests.data.chats import user, write_lines
 from tests.families import save_family

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from draftsmith.errors import UserError
-from draftsmith.recipe import load_recipe
+from draftsmith.recipe_file import load_recipe
 
 WHOLE = "target: {model: a/b}\ndraft: {algorithm: dflash}\ndata: {train: chats.jsonl}\noutput_dir: runs/x\n"
 
@@ -63,6 +63,42 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_a_mistake_is_named_with_its_remedy(tmp_path, text, override, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, text, override)
+
+
+def test_keys_with_no_value_are_unset_and_aliases_work(tmp_path):
+    text = WHOLE + "train:\n  epochs:\n  trackers: null\n  log_every: &often 5\n  save_every: *often\n"
+    assert load(tmp_path, text) == load(tmp_path, WHOLE, "train.log_every=5", "train.save_every=5")
+
+
+def multiplied(form):
+    levels = (f"a{n + 1}: &a{n + 1} " + form.format(", ".join([f"*a{n}"] * 9)) for n in range(9))
+    return "{a0: &a0 {x: 1}, " + ", ".join(levels) + "}"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("[" + "1," * 200_000 + "]", "over 256 KiB, too large"),
+        ("[" * 40 + "]" * 40, "nested more than 32 deep"),
+        ("[\n" * 5000, "nested more than 32 deep"),
+        ("&a [*a]", "nested more than 32 deep"),
+        (multiplied("[{}]"), "aliases written out"),
+        (multiplied("{{<<: [{}]}}"), "aliases written out"),
+        ("[2027-13-45]", "not valid YAML: month"),
+    ],
+    ids=["large", "deep", "very deep", "circular", "aliases", "merges", "date"],
+)
+def test_yaml_past_the_limits_is_refused_in_files_and_overrides(tmp_path, value, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, f"{WHOLE}train: {value}")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, WHOLE, f"data.template_options.x={value}")
+
+
+def test_an_empty_path_is_refused_and_an_unknown_user_is_a_name(tmp_path):
+    with pytest.raises(UserError, match=r"output_dir: .*cannot be empty"):
+        load(tmp_path, WHOLE, "output_dir=")
+    assert str(load(tmp_path, WHOLE, "output_dir=~nobody1/x").output_dir) == "~nobody1/x"
 
 
 def test_a_wrong_recipe_fails_with_no_traceback_and_before_torch_loads(tmp_path):

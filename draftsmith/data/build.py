@@ -6,7 +6,6 @@ and held_out.bin (bool) have an entry per sample. corpus.json has the version, f
 
 import hashlib
 import json
-import os
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -46,9 +45,6 @@ def build(
             held_out_rows = np.arange(len(writer.keys)) >= train_rows
         else:
             held_out_rows = _hold_out(np.array(writer.keys), data.validation_fraction)
-        for file in (tokens, mask):
-            file.flush()
-            os.fsync(file.fileno())
     held_out = np.repeat(held_out_rows, writer.samples_per_row)
     (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
     (folder / "numbers.bin").write_bytes(writer.numbers.tobytes())

@@ -18,6 +18,7 @@ from draftsmith.data.peers import PeerCache, find_peer_cache
 from draftsmith.data.sources import identify
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.errors import UserError
+from draftsmith.files import replacing
 from draftsmith.recipe import DataSection, Recipe
 
 logger = logging.getLogger(__name__)
@@ -119,7 +120,6 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
     folder = (data.cache_dir or recipe.output_dir / "tokens") / name
     if corpus := _open(folder):
         return corpus
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -128,13 +128,9 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
             if folder.exists():
                 logger.warning("The token cache %s is damaged, and is being built again.", folder)
                 shutil.rmtree(folder)
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
+            with replacing(folder) as partial:
+                partial.mkdir()
                 build(partial, data, tokeniser, peer.rows(data.max_rows) if peer else None)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
             return Corpus(folder)
     except OSError as error:
         raise UserError(

@@ -6,7 +6,6 @@ from typing import Any
 
 from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.template import ChatTemplate
-from draftsmith.data.unusable import Reasons as Reasons
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.engines.generate import Request
 

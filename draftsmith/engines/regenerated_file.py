@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from draftsmith.errors import UserError
+from draftsmith.files import flush, replacing
 
 VERSION = 1
 ROW_START = b'{"regenerated": '
@@ -81,16 +82,14 @@ class RegeneratedFile:
             return 0
         if leaving := [key for key in self.offsets if key not in kept and key not in self.unused]:
             self._copy(leaving, self.unused_path, "ab")
-        draft = self.path.with_name(f".{self.path.name}.sorting")
-        self._copy(kept, draft, "wb")
-        draft.replace(self.path)
+            flush(self.unused_path)
+        with replacing(self.path) as partial:
+            self._copy(kept, partial, "wb")
         return len(self.offsets) - len(kept)
 
     def _copy(self, keys: Iterable[str], path: Path, mode: str) -> None:
         with path.open(mode) as file:
             file.writelines(_line_at(self.file, self.offsets[key]) for key in keys)
-            file.flush()
-            os.fsync(file.fileno())
 
 
 def _line_at(file: BinaryIO, offset: int) -> bytes:

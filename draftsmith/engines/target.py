@@ -123,11 +123,16 @@ def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> An
             section.model,
             dtype=info.dtype,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below
             trust_remote_code=section.trust_remote_code,
             **placement,
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load '{section.model}' as a causal language model.\n{error}") from None
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise UserError(
+            f"{key} of '{section.model}' is {list(stored)}, but its config says {list(expected)}."
+        )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"The target '{section.model}' lacks {len(missing)} weights, such as {missing[0]}. "

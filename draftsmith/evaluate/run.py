@@ -14,7 +14,8 @@ from rich.text import Text
 
 from draftsmith.data.rows import UnusableRow
 from draftsmith.data.template import ChatTemplate
-from draftsmith.engines.conversation import Conversation, Reasons, outline
+from draftsmith.data.unusable import Reasons
+from draftsmith.engines.conversation import Conversation, outline
 from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.target import Target
 from draftsmith.errors import UserError, printable

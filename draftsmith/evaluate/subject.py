@@ -11,7 +11,8 @@ from draftsmith.data.peers import find_peer_cache
 from draftsmith.data.sources import read_rows
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe, TargetSection, load_recipe, parse_mapping, section_from_options
+from draftsmith.recipe import Recipe, TargetSection
+from draftsmith.recipe_file import load_recipe, parse_mapping, section_from_options
 from draftsmith.report.files import write_whole
 
 HELD_OUT = "held-out.jsonl"

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from draftsmith.models.compiler import compiled, wide_dtype
+from draftsmith.models.compiler import compiled, device_type, wide_dtype
 from draftsmith.recipe import LossTerm
 from draftsmith.teacher import argmax
 
@@ -68,7 +68,7 @@ def score_logits(
     logits: Tensor, labels: Tensor, alive: Tensor, row_of: Tensor, *rest: Any
 ) -> tuple[Scores, Tensor]:
     """Scores of [rounds, depth, vocabulary] logits, and the gradient of their weighted sum."""
-    if not logits.is_cpu:
+    if device_type(logits.device) != "cpu":
         return _score(logits, labels, alive, row_of, *rest)
     # Uncompiled, each operation is a pass over the logits, so take as many as stay in the cache.
     rounds = max(1, CPU_LOGITS // logits[0].numel())

@@ -1,18 +1,16 @@
 """Running real code on the meta device, where tensors have sizes and no data, and counting live bytes."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.group import Group
-from draftsmith.models import losses, scoring
 from draftsmith.models.compiler import rehearsal
 from draftsmith.models.kernels import flex_region
 
@@ -86,11 +84,6 @@ class SilentGroup(Group):
         return rows[:1].expand(sum(received), *rows.shape[1:]).clone() if self.size > 1 else rows
 
 
-class _OnCpu(Tensor):
-    is_cpu = True
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], *inputs: Tensor) -> Any:
@@ -119,15 +112,6 @@ def _flex(inputs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor]:
     return _Fused.apply(lambda: (output.detach(), lse.detach()), *inputs, output, lse)
 
 
-@contextmanager
-def as_on_device(is_gpu: bool, ledger: Ledger) -> Iterator[None]:
+def as_on_device(is_gpu: bool, ledger: Ledger) -> AbstractContextManager[None]:
     """Sends a draft's meta tensors down the paths that they would take on a GPU, or on a processor."""
-    if is_gpu:
-        with rehearsal("cuda", partial(_fused, ledger)):
-            yield
-    else:
-        in_pieces = patch.object(
-            scoring, "score_logits", lambda x, *rest: losses.score_logits(x.as_subclass(_OnCpu), *rest)
-        )
-        with rehearsal("cpu"), in_pieces:
-            yield
+    return rehearsal("cuda", partial(_fused, ledger)) if is_gpu else rehearsal("cpu")

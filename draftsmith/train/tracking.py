@@ -93,14 +93,17 @@ class Tracker:
         import wandb
 
         id_file = self.recipe.output_dir / "wandb-run-id"
-        run = wandb.init(
-            project=wandb.setup().settings.project or "draftsmith",
-            name=self.recipe.output_dir.name,
-            id=id_file.read_text() if self.start and id_file.exists() else None,
-            resume="allow",
-            dir=self.recipe.output_dir,
-            config=self.recipe.model_dump(mode="json"),
-        )
+        try:
+            run = wandb.init(
+                project=wandb.setup().settings.project or "draftsmith",
+                name=self.recipe.output_dir.name,
+                id=id_file.read_text() if self.start and id_file.exists() else None,
+                resume="allow",
+                dir=self.recipe.output_dir,
+                config=self.recipe.model_dump(mode="json"),
+            )
+        except wandb.Error as error:
+            raise UserError(f"W&B refused: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         id_file.write_text(stack.enter_context(run).id)
         run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
         return lambda scalars, step: run.log(scalars | {"step": step})

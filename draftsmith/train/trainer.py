@@ -8,6 +8,7 @@ import torch
 from draftsmith.errors import UserError
 from draftsmith.models import meter
 from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.models.attention import prefer_flash
 from draftsmith.models.compiler import set_compilation
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
@@ -36,6 +37,7 @@ class Trainer:
         self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         meter.read()
+        prefer_flash(section.attention == "flash")
         set_compilation(world.device.type == "cuda")
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
@@ -132,7 +134,7 @@ def _quality(totals: Totals) -> Metrics:
 
 def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> Tiling:
     """The recipe's sizes, else the usual ones for the device."""
-    tile_bytes, chunk_logits = (4 << 30, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
+    tile_bytes, chunk_logits = (2 << 30, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
     row_values = config.layers * (10 * config.width + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,

@@ -12,8 +12,8 @@ from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
 from draftsmith.engines.generate import Request
 from draftsmith.engines.serving.client import Reply
-from draftsmith.recipe import load_recipe
-from draftsmith.train.run import train
+from draftsmith.recipe_file import load_recipe
+from draftsmith.run import train
 from tests.bench.server import is_greeting
 
 

@@ -18,8 +18,8 @@ from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.serving.launch import Launcher
 from draftsmith.errors import UserError
 from draftsmith.models.formats import read_draft, write_draft
-from draftsmith.recipe import load_recipe
-from draftsmith.train.run import train
+from draftsmith.recipe_file import load_recipe
+from draftsmith.run import train
 from tests import tiny
 from tests.features.helpers import children_of, have_ended, wait_for
 

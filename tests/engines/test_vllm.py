@@ -15,7 +15,7 @@ from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, run_trials, summarise
 from draftsmith.models.formats import load_draft, read_draft, write_draft
 from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.train.run import train
+from draftsmith.run import train
 from tests.formats.drafts import YARN, make_config, make_tensors
 
 pytestmark = pytest.mark.engines

@@ -23,9 +23,9 @@ from draftsmith.engines.stream.commands import free_port, master_command
 from draftsmith.engines.stream.services import Service, engine_settings, link_to
 from draftsmith.engines.stream.store import import_mooncake, route_to
 from draftsmith.errors import UserError
+from draftsmith.run import train
 from draftsmith.spec import CaptureSpec
 from draftsmith.train.describe import describe
-from draftsmith.train.run import train
 from tests.parallel.launch import FORKS, is_gone
 from tests.train.helpers import metrics_of, recipe_with
 

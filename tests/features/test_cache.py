@@ -18,8 +18,8 @@ from draftsmith.engines.local import LocalSource
 from draftsmith.engines.reading import read_mapped
 from draftsmith.engines.record import Layout, record_name
 from draftsmith.errors import UserError
+from draftsmith.run import train
 from draftsmith.train.capture import capture
-from draftsmith.train.run import train
 from tests import tiny
 from tests.features.helpers import (
     CPU,

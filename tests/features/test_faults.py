@@ -17,8 +17,8 @@ from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import Lost, Store, object_key
 from draftsmith.engines.stream.writer import RecordWriter
 from draftsmith.errors import UserError
+from draftsmith.run import train
 from draftsmith.train.capture import serve
-from draftsmith.train.run import train
 from draftsmith.train.trainer import Trainer
 from tests.features.helpers import (
     CPU,

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from draftsmith.run import train
 from draftsmith.train import __main__ as entry
 from draftsmith.train.capture import capture
-from draftsmith.train.run import train
 from tests.features.helpers import using
 from tests.parallel import launch
 from tests.train.helpers import masters_of, metrics_of, recipe_with

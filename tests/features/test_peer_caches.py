@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
 from draftsmith.errors import UserError
-from draftsmith.train.run import train
+from draftsmith.run import train
 from tests.features.helpers import assert_features, losses_of, opened, reference_states, scattered
 from tests.train.helpers import recipe_with
 

@@ -18,8 +18,8 @@ from draftsmith.engines.stream import start, store
 from draftsmith.engines.stream.client import Replicas
 from draftsmith.engines.stream.commands import free_port
 from draftsmith.errors import UserError
+from draftsmith.run import train
 from draftsmith.train.capture import serve
-from draftsmith.train.run import train
 from tests import tiny
 from tests.features.helpers import (
     Child,

@@ -5,4 +5,4 @@ import torch.distributed.run  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import draftsmith.cli
-import draftsmith.train.run  # noqa: F401
+import draftsmith.run  # noqa: F401

@@ -7,10 +7,11 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
+from draftsmith import run
 from draftsmith.engines.stream import stage
-from draftsmith.recipe import EngineSection, ParallelSection, TargetSection, load_recipe
+from draftsmith.recipe import EngineSection, ParallelSection, TargetSection
+from draftsmith.recipe_file import load_recipe
 from draftsmith.spec import read_target
-from draftsmith.train import run
 from draftsmith.train.world import join_world
 
 

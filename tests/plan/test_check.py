@@ -12,9 +12,9 @@ from draftsmith.plan import check
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.memory import estimate_training_memory
 from draftsmith.plan.workload import Workload
+from draftsmith.run import train
 from draftsmith.train.describe import describe
 from draftsmith.train.loop import Loop
-from draftsmith.train.run import train
 from draftsmith.train.world import World
 from tests.train.helpers import recipe_with
 

@@ -19,9 +19,9 @@ from draftsmith.plan.memory import estimate_training_memory
 from draftsmith.plan.show import format_memory
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.recipe import TargetSection
+from draftsmith.run import train
 from draftsmith.spec import read_target
 from draftsmith.train.describe import describe
-from draftsmith.train.run import train
 from tests.families import FAMILIES, save_family
 from tests.test_configs import KEYS, TARGETS
 from tests.train.helpers import metrics_of, recipe_with

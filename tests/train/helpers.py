@@ -7,7 +7,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from draftsmith.recipe import load_recipe
+from draftsmith.recipe_file import load_recipe
 
 WORDS = ["red", "green", "blue", "one", "two", "three", "cat", "dog"]
 

@@ -12,9 +12,9 @@ from draftsmith.errors import UserError
 from draftsmith.files import replacing
 from draftsmith.models.formats import write_draft
 from draftsmith.recipe import TargetSection
+from draftsmith.run import train
 from draftsmith.spec import read_target
 from draftsmith.train.capture import capture
-from draftsmith.train.run import train
 from draftsmith.train.trainer import Trainer
 from tests.formats.drafts import make_config, make_teacher, make_tensors
 from tests.train.helpers import masters_of, metrics_of, recipe_with, write_chats

@@ -15,8 +15,8 @@ from draftsmith.data.corpus import prepare
 from draftsmith.engines.local import LocalSource
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.run import train
 from draftsmith.train import checkpoints
-from draftsmith.train.run import train
 from draftsmith.train.trainer import Trainer
 from tests import tiny
 from tests.families import FAMILIES, save_family

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from draftsmith.errors import UserError
 from draftsmith.models.start import frequent_tokens, start_draft
-from draftsmith.train.run import train
+from draftsmith.run import train
 from tests.models import cases
 from tests.train.helpers import metrics_of, recipe_with
 

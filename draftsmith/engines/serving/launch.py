@@ -14,7 +14,7 @@ from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.serving.client import Expected, Server
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.engines.stream.commands import free_port
-from draftsmith.engines.stream.services import LOOPBACK, Service, _deal_gpus
+from draftsmith.engines.stream.services import LOOPBACK, Service, deal_gpus
 from draftsmith.errors import UserError
 from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.recipe import EngineSection, TargetSection
@@ -78,7 +78,7 @@ class Launcher:
         name, timeout = ENGINE_NAMES[self.engine], self.section.timeout
         services: dict[str, Service] = {}
         try:
-            for index, gpus in enumerate(_deal_gpus(self.section, trainers=0)):
+            for index, gpus in enumerate(deal_gpus(self.section, trainers=0)):
                 port, path = free_port(), log.with_name(f"{log.name}-{index}.log")
                 logger.info("Starting %s. Its log is %s", name, path)
                 try:

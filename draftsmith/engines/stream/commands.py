@@ -81,7 +81,7 @@ def check_engine(section: EngineSection) -> None:
         raise UserError(
             f"{python} cannot run the {section.backend} engine: {cause}. "
             f"Set engine.python to an environment with {section.backend}, Mooncake and Draftsmith "
-            "(pip install --no-deps)."
+            "(pip install --no-deps PATH, with the path of its checkout or wheel)."
         )
 
 

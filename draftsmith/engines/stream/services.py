@@ -119,7 +119,7 @@ class Services:
     def start_engines(self, spec: CaptureSpec, settings: Settings, trainers: int) -> list[str]:
         """Their URLs, once all are ready. `trainers` is how many of this node's GPUs are taken."""
         section, host, urls = self.section, settings.link.host, []
-        for index, variables in enumerate(_deal_gpus(section, trainers)):
+        for index, variables in enumerate(deal_gpus(section, trainers)):
             port = self._port(host, 1 + index)
             command = commands.engine_command(self.recipe, spec, settings.longest, host, port)
             log = self._log(f"engine-{index}", host, port)
@@ -156,7 +156,7 @@ def engine_settings(
     return Settings(link, recipe.engine.backend, recipe.target.model, fingerprint, longest, staging)
 
 
-def _deal_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:
+def deal_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:
     """The environment that confines each replica to its GPUs."""
     if not (count := torch.cuda.device_count()):
         return [{}] * section.replicas

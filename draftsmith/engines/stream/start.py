@@ -25,7 +25,7 @@ from draftsmith.engines.stream.store import Store, choose_protocol, import_moonc
 from draftsmith.engines.stream.verify import verify
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
-from draftsmith.spec import CaptureSpec
+from draftsmith.spec import CaptureSpec, longest_sample
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def _check(recipe: Recipe, board: Board) -> None:
 
 def serve(recipe: Recipe, spec: CaptureSpec) -> None:
     """Run this node's engines, and a master unless one is given, until told to stop."""
-    section, longest = recipe.engine, min(recipe.data.max_length, spec.target.max_positions)
+    section, longest = recipe.engine, longest_sample(recipe)
     if section.backend not in BACKENDS:
         raise UserError(f"--serve needs engine.backend to be one of {', '.join(BACKENDS)}.")
     is_rank = "WORLD_SIZE" in os.environ

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from draftsmith import report
 from draftsmith.data.corpus import Corpus, prepare
 from draftsmith.data.show import describe_dropped
 from draftsmith.engines.backends import open_source
@@ -45,6 +46,7 @@ def train(recipe: Recipe) -> Path:
     check_layout(recipe.parallel, world_size(), job.config.heads)
     choose_device()
     with directory.claim(recipe.output_dir):
+        report.check_folder(recipe.output_dir)
         # Before the ranks join, so that no collective times out however long this takes.
         if recipe.data.regenerate:
             check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())  # before the wait
@@ -131,3 +133,4 @@ def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: in
     dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(folder, config, tensors, job.target, facts, dtype)
     advice.print_serving_advice(folder, config, job.target)
+    logger.info("The report is %s", report.write_report(job.recipe.output_dir))
