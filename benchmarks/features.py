@@ -114,7 +114,7 @@ def replay(settings, layout, port: int) -> None:
 
 
 def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
-    layout, sizes, port = layout_of(spec), stream_sizes(spec, recipe), free_port()
+    layout, sizes, port = layout_of(spec), stream_sizes(spec, recipe, ROWS), free_port()
     url, pack_bytes = f"http://127.0.0.1:{port}", DOCUMENTS * ROWS * layout.token_bytes
     with closing(Services(recipe)) as services:
         link = link_to(services.start_master(), recipe.engine)

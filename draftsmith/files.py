@@ -28,6 +28,15 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+def starts_with(path: Path, mark: str) -> bool:
+    """How a file of ours is told from someone else's, before it is replaced."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(mark)) == mark.encode()
+    except OSError:
+        return False
+
+
 def move_into_place(written: Path, path: Path) -> None:
     """A file or a folder: its content reaches the disk before its name does."""
     for each in (*written.rglob("*"), written):

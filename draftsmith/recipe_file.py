@@ -1,4 +1,4 @@
-"""Reads a recipe's YAML and `key=value` overrides, and explains what is wrong with them."""
+"""Recipes as YAML: reading one with `key=value` overrides, explaining its faults, and a run's own copy."""
 
 import difflib
 import re
@@ -10,9 +10,11 @@ import yaml
 from pydantic import ValidationError
 
 from draftsmith.errors import UserError
+from draftsmith.files import starts_with, write_whole
 from draftsmith.recipe import Recipe, Section, recipe_keys
 
 MAX_BYTES, MAX_NESTING = 256 << 10, 32
+RUN_RECIPE, RUN_MARK = "recipe.yaml", "# Written by Draftsmith"
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -33,6 +35,21 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     except ValidationError as error:
         problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
         raise UserError(f"{path}:{problems}") from None
+
+
+def write_run_recipe(recipe: Recipe) -> None:
+    text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    header = f"{RUN_MARK}, with every default filled in. This line marks the folder as a run: keep it.\n"
+    write_whole(recipe.output_dir / RUN_RECIPE, (header + text).encode())
+
+
+def is_run(folder: Path) -> bool:
+    return starts_with(folder / RUN_RECIPE, RUN_MARK)
+
+
+def read_run_recipe(folder: Path) -> Recipe | None:
+    """None unless the folder is a run directory."""
+    return load_recipe(folder / RUN_RECIPE) if is_run(folder) else None
 
 
 def section_from_options(section: type[AnySection], **options: Any) -> AnySection:

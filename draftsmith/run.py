@@ -25,6 +25,7 @@ from draftsmith.plan.check import check_memory, explain_out_of_memory, fit_to_de
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import write_run_recipe
 from draftsmith.spec import CaptureSpec
 from draftsmith.teacher import Teacher
 from draftsmith.train import directory
@@ -85,7 +86,7 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     if start > steps:
         raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
     if world.is_first:
-        directory.write_recipe(recipe)
+        write_run_recipe(recipe)
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)

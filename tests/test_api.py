@@ -61,15 +61,19 @@ def test_what_cannot_be_decoded_is_refused(shown, chat, options, message):
 def test_a_real_run_and_its_evaluation_fill_the_report(shown):
     draft, decoder = shown["folder"], shown["decoder"]
     run, prompts = default_folder(str(draft)), [str(draft.parent.parent / "held-out.jsonl")]
-    page = Page(write_report(run))
-    commands = serve_commands(draft, decoder.draft.config, decoder.target.info)
-    assert run == draft.parent and page["serve"].endswith(
-        f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
+    page, commands = (
+        Page(run / "report.html"),
+        serve_commands(draft, decoder.draft.config, decoder.target.info),
     )
+    serving = f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
+    assert run == draft.parent and Page(write_report(run, commands))["serve"].endswith(serving)
     assert "Step 0 Step 2" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2
     result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))
-    assert "By category Length Rounds held-out.jsonl" in Page(save_result(run, "eval", result))["acceptance"]
+    page = Page(save_result(run, "eval", result))
+    assert "By category Length Rounds held-out.jsonl" in page["acceptance"] and page["serve"].endswith(
+        serving
+    )
     assert len(json.dumps(result)) < 3000
 
 

@@ -11,10 +11,10 @@ from draftsmith.bench.replay import Pass
 from draftsmith.engines.generate import Request
 from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.sizes import describe_size, host_memory
-from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
-from draftsmith.models.formats import Checkpoint, load_draft
+from draftsmith.evaluate.files import load_models
+from draftsmith.models.formats import Checkpoint
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.recipe import TargetSection
 from draftsmith.spec import default_device, read_target
@@ -48,11 +48,7 @@ def compare(
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory()
     if weights > 0.9 * free:
         raise UserError(f"The target's {describe_size(weights)} do not fit in one process here.")
-    target = load_target(section, device)
-    dtype = torch.bfloat16 if info.dtype == torch.float16 else info.dtype  # block drafts overflow in float16
-    draft = load_draft(
-        replace(checkpoint, config=replace(checkpoint.config, depth=depth)), target.teacher, dtype
-    )
+    target, draft = load_models(section, replace(checkpoint, config=replace(checkpoint.config, depth=depth)))
     accepted, agreed = [], 0
     for request, answer in zip(requests, served.answers, strict=True):
         follower = _Follower(answer, device)

@@ -4,24 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection, Recipe, Section
+from draftsmith.evaluate.options import AnswerOptions
+from draftsmith.recipe import EngineSection, Recipe
 
 ENGINES = ("vllm", "sglang")
 USUAL_REQUESTS, WAVES = 32, 4  # a pass has at least this many requests, and this many for each client
 WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
 
 
-class BenchOptions(Section):
+class BenchOptions(AnswerOptions):
     concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
     draft_tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], WITH_COMMAS] = ()
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
-    max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    temperature: NonNegativeFloat = 0.0
-    top_k: PositiveInt | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     compare: bool = True
 
     def count(self, concurrency: int, prompts: int) -> int:

@@ -22,8 +22,7 @@ from draftsmith.engines.serving.launch import Launcher, find_engine
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
-from draftsmith.models.formats import read_draft, serve_commands, serving_problems
-from draftsmith.models.formats.serving import ENGINE_NAMES
+from draftsmith.models.formats import read_draft, serve_commands, serving_problems, without_copies
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import EngineSection
 from draftsmith.report import identify_draft
@@ -62,7 +61,7 @@ def bench(
 class _Bench:
     def __init__(self, subject: Subject, options: BenchOptions) -> None:
         self.subject, self.options, self.loads = subject, options, sorted(set(options.concurrency))
-        self.sampling = Sampling(options.temperature, options.top_k, options.top_p)
+        self.sampling = Sampling.of(options)
         self.chats = read_prompts(subject.prompts)
         self.info = read_target(subject.target)
         self.template = load_template(subject.target, subject.chat_template, subject.template_options)
@@ -75,7 +74,9 @@ class _Bench:
 
     def start_servers(self, section: EngineSection, logs: Path) -> str:
         assert self.checkpoint and self.subject.draft
-        engine, config = find_engine(section, "--python"), self.checkpoint.config
+        engine = find_engine(section, "--python")
+        self.checkpoint = without_copies(self.checkpoint, self.subject.target)
+        config = self.checkpoint.config
         if problems := serving_problems(config, self.info)[engine]:
             raise UserError(
                 " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
@@ -170,8 +171,7 @@ class _Bench:
             return {}
         config = self.checkpoint.config
         depth = next((load["draft_tokens"] for load in best if load["draft_tokens"]), config.depth)
-        commands = serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
-        return {ENGINE_NAMES[engine]: command for engine, command in commands.items()}
+        return serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
 
 
 def _cut(requests: list[Request], tokens: int) -> list[Request]:

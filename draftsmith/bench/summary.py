@@ -12,7 +12,6 @@ from rich.table import Column, Table
 from draftsmith.bench.replay import Pass
 from draftsmith.engines.generate import Request
 from draftsmith.errors import printable
-from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.report.verdict import outcome
 
 MOST_PAST_THE_END = 0.1  # share of a pass's tokens
@@ -111,18 +110,14 @@ def print_result(result: dict[str, Any]) -> None:
     Console(highlight=False).print(table, "")
     for load in result["best"]:
         draft = f"{load['draft_tokens']} draft tokens" if load["draft_tokens"] else "the draft"
-        verdict = (
-            "serve without the draft" if load["draft_tokens"] == 0 else f"{load['speedup']:.2f}x with {draft}"
-        )
+        gain = f"{load['speedup']:.2f}x with {draft}{REMARKS[outcome(load['speedup'])]}"
+        verdict = "serve without the draft" if load["draft_tokens"] == 0 else gain
         print(f"At concurrency {load['concurrency']}: {verdict}.")
     if comparison := result["comparison"]:
-        print(
-            "Acceptance length on the same answers: {served:.2f} served, {ours:.2f} here.".format(
-                **comparison
-            )
-        )
+        served, ours = comparison["served"], comparison["ours"]
+        print(f"Acceptance length on the same answers: {served:.2f} served, {ours:.2f} here.")
     for warning in result["warnings"]:
         print(printable(f"Warning: {warning}"))
-    command = result["serve_commands"].get(ENGINE_NAMES.get(result["engine"]))
-    if command and any(load["draft_tokens"] != 0 for load in result["best"]):
+    command = result["serve_commands"].get(result["engine"])
+    if command and any(outcome(load["speedup"]) == "faster" for load in result["best"]):
         print(printable(f"\nServe it with:\n\n{command}"))

@@ -58,10 +58,6 @@ def open_answerer(
         torch.cuda.empty_cache()  # for whichever process uses this GPU next
 
 
-def _sampling(recipe: Recipe) -> Sampling:
-    return Sampling(recipe.regenerate.temperature, recipe.regenerate.top_k, recipe.regenerate.top_p)
-
-
 class _Local:
     def __init__(self, recipe: Recipe, tokeniser: RowTokeniser, target: Target | None) -> None:
         self.recipe, self.stop_ids = recipe, tokeniser.template.stop_ids
@@ -72,7 +68,7 @@ class _Local:
             raise UserError(f"The target does not fit on one GPU, so {USE_AN_ENGINE}.\n{error}") from None
 
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, None]]:
-        size, sampling = self.recipe.regenerate.batch_size, _sampling(self.recipe)
+        size, sampling = self.recipe.regenerate.batch_size, Sampling.of(self.recipe.regenerate)
         try:
             for first in turns:
                 self.waiting += [first, *itertools.islice(turns, size * WINDOW_BATCHES - 1)]
@@ -98,7 +94,7 @@ class _Served:
 
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, UnusableRow | None]]:
         template, size = self.tokeniser.template, self.recipe.regenerate.batch_size
-        body = partial(completion, sampling=_sampling(self.recipe), template=template)
+        body = partial(completion, sampling=Sampling.of(self.recipe.regenerate), template=template)
         for turn, reply in dispatch(self.servers, turns, body, size, self.waiting):
             if isinstance(reply, Refusal):
                 yield turn, UnusableRow("the server refuses it", str(reply))

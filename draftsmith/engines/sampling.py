@@ -1,6 +1,7 @@
 """From logits to tokens."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,10 @@ class Sampling:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
+
+    @classmethod
+    def of(cls, options: Any) -> "Sampling":
+        return cls(options.temperature, options.top_k, options.top_p)
 
     @property
     def is_greedy(self) -> bool:

@@ -35,12 +35,12 @@ def layout_of(spec: CaptureSpec, fp8: bool = False) -> Layout:
     return Layout(spec.aux_layers, spec.target.width, spec.target.dtype, fp8)
 
 
-def pack_rows(recipe: Recipe, longest: int | None = None) -> int:
-    """`longest` is the longest sample's length, where the data is at hand."""
-    return max(recipe.train.pack_tokens, longest or recipe.data.max_length)
+def pack_rows(recipe: Recipe, longest: int) -> int:
+    """`longest` is the longest sample's length."""
+    return max(recipe.train.pack_tokens, longest)
 
 
-def stream_sizes(spec: CaptureSpec, recipe: Recipe, longest: int | None = None) -> StreamSizes:
+def stream_sizes(spec: CaptureSpec, recipe: Recipe, longest: int) -> StreamSizes:
     layout, rows = layout_of(spec), pack_rows(recipe, longest)
     pack = rows * layout.token_bytes
     room = math.ceil(pack * ALLOCATOR_ALLOWANCE)

@@ -13,7 +13,6 @@ from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, evaluate
 from draftsmith.models.draft import Draft
 from draftsmith.models.formats import Checkpoint, load_draft, read_draft, serve_commands
-from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import TargetSection
 from draftsmith.report import identify_draft
@@ -48,12 +47,14 @@ def evaluate_files(
             "of other jobs, use --dtype bfloat16, shorter prompts or a lower --max-new-tokens, or measure "
             f"in a serving engine with `draftsmith bench`.\n{error}"
         ) from None
-    commands = serve_commands(draft, checkpoint.config, info)
-    return (
-        {"target": target.model, "draft": draft, "draft_id": draft_id}
-        | result
-        | {"serve_commands": {ENGINE_NAMES[engine]: command for engine, command in commands.items()}}
-    )
+    commands = serve_commands(draft, replace(drafter.config, depth=checkpoint.config.depth), info)
+    return {
+        "target": target.model,
+        "draft": draft,
+        "draft_id": draft_id,
+        **result,
+        "serve_commands": commands,
+    }
 
 
 def load_models(target: TargetSection, checkpoint: Checkpoint) -> tuple[Target, Draft]:

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
@@ -22,8 +22,9 @@ from draftsmith.errors import UserError, printable
 from draftsmith.evaluate import breakdown
 from draftsmith.evaluate.breakdown import Trial
 from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
+from draftsmith.evaluate.options import AnswerOptions
 from draftsmith.evaluate.prompts import Prompt
-from draftsmith.recipe import Fraction, Section
+from draftsmith.recipe import Fraction
 from draftsmith.report import pieces
 
 WARM_UP_TOKENS = 8
@@ -31,15 +32,7 @@ WARM_UP_TOKENS = 8
 logger = logging.getLogger(__name__)
 
 
-class EvalOptions(Section):
-    max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    """Longest answer. Its first token comes from the prefill, with no draft."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
-    top_k: PositiveInt | None = None
-    """Sample from this many tokens at most."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the smallest set of tokens with this much probability."""
+class EvalOptions(AnswerOptions):
     sample_drafts: bool = False
     """Sample the drafts too. Off, they are the draft's most likely tokens, as in vLLM by default."""
     min_confidence: Fraction = 0.0
@@ -68,9 +61,8 @@ def decode_prompt(
     number: int = 0,
 ) -> Decoded:
     """Each `number` draws other samples from the same seed."""
-    sampling = Sampling(options.temperature, options.top_k, options.top_p)
     generator = torch.Generator(target.device).manual_seed(hash((options.seed, number)))
-    verifier = Verifier(sampling, options.sample_drafts, generator)
+    verifier = Verifier(Sampling.of(options), options.sample_drafts, generator)
     return decode(target, draft, prompt, verifier, limit, stop_ids, options.min_confidence)
 
 
@@ -140,7 +132,7 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
         plain_rate = sum(len(plain) for _, plain in pairs) / sum(trial.plain_seconds for trial in trials)
         result["baseline_tokens_per_s"] = plain_rate
         result["speedup"] = tokens / sum(trial.seconds for trial in trials) / plain_rate
-        if Sampling(options.temperature).is_greedy:
+        if Sampling.of(options).is_greedy:
             result["identical"] = sum(ours == plain for ours, plain in pairs)
     return result
 

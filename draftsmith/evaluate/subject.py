@@ -11,11 +11,10 @@ from draftsmith.data.peers import find_peer_cache
 from draftsmith.data.sources import read_rows
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.errors import UserError
+from draftsmith.files import write_whole
 from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.recipe_file import load_recipe, parse_mapping, section_from_options
-from draftsmith.report.files import write_whole
-
-HELD_OUT = "held-out.jsonl"
+from draftsmith.recipe_file import parse_mapping, read_run_recipe, section_from_options
+from draftsmith.report.files import writing
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def choose_subject(
     return Subject(
         section_from_options(TargetSection, **keys),
         draft,
-        prompts or trained.data.validation or [_write_held_out(trained)],
+        prompts or recipe.data.validation or trained.data.validation or [_write_held_out(trained)],
         chat_template or recipe.data.chat_template,
         recipe.data.template_options | options,
     )
@@ -76,10 +75,9 @@ def sampling_of(recipe: Recipe | None, **given: Any) -> dict[str, Any]:
 
 def _as_trained(recipe: Recipe) -> Recipe:
     """The run's own copy of the recipe has the overrides that it was trained with, which fixed the split."""
-    path = recipe.output_dir / "recipe.yaml"
-    if not path.exists():
+    if not (trained := read_run_recipe(recipe.output_dir)):
         return recipe
-    trained = load_recipe(path).model_copy(update={"output_dir": recipe.output_dir})
+    trained.output_dir = recipe.output_dir
     for name, then, now in (
         ("target.model", trained.target.model, recipe.target.model),
         ("data.chat_template", trained.data.chat_template, recipe.data.chat_template),
@@ -92,7 +90,7 @@ def _as_trained(recipe: Recipe) -> Recipe:
 
 def _write_held_out(recipe: Recipe) -> str:
     """The corpus keeps tokens and row numbers, so the rows are found again by both."""
-    corpus, data, path = prepare(recipe), recipe.data, recipe.output_dir / HELD_OUT
+    corpus, data = prepare(recipe), recipe.data
     if not len(corpus.validation) or find_peer_cache(recipe):
         raise UserError("This run holds no chats out of training. Give --prompts.")
     numbers = set(corpus.row_numbers[corpus.validation].tolist())
@@ -109,6 +107,8 @@ def _write_held_out(recipe: Recipe) -> str:
             lines.append(json.dumps(value, default=str) + "\n")
     if not lines:  # a template that reads the date gives other tokens today
         raise UserError("The run's held-out chats cannot be found in its data. Give --prompts.")
-    write_whole(path, "".join(lines))
+    path = recipe.output_dir / f"held-out-{corpus.fingerprint[:8]}.jsonl"  # a name that no user's file has
+    with writing(recipe.output_dir):
+        write_whole(path, "".join(lines).encode())
     logger.info("Using the run's %d held-out chats, in %s.", len(lines), path)
     return str(path)

@@ -4,19 +4,22 @@ import hashlib
 import json
 import os
 import re
-import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import yaml
+from filelock import FileLock
 
 from draftsmith.errors import UserError
+from draftsmith.files import starts_with, write_whole
+from draftsmith.recipe_file import is_run, read_run_recipe
 
 FORMAT_VERSION = 1
 PAGE = "report.html"
 PAGE_START = "<!doctype html>\n<!-- Written by Draftsmith."
-RECIPE_START = "# Written by Draftsmith"
+RESULTS = ("eval", "bench")
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "mask_embedding.pt")
 
 Result = dict[str, Any]
@@ -26,21 +29,27 @@ def default_folder(draft: str) -> Path:
     """The run directory of a run's export. Any other draft gets a folder of its own in `runs/reports/`."""
     path = Path(draft).expanduser()
     for export in (path, path.resolve()):
-        if export.name == "draft" and _starts_with(export.parent / "recipe.yaml", RECIPE_START):
+        if export.name == "draft" and is_run(export.parent):
             return export.parent
     source = path.resolve() if path.exists() else path
     name = re.sub(r"[^\w.-]+", "-", source.name)[:48]
     return Path("runs/reports") / f"{name}-{hashlib.sha256(bytes(source)).hexdigest()[:8]}"
 
 
-def check_folder(folder: Path, name: str | None = None) -> None:
-    """Refuse a folder that cannot take the page and the result `name`. Call it before long work."""
+def check_folder(folder: Path, *names: str) -> None:
+    """Refuse a folder that cannot take the page and these results. Call it before long work."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UserError(f"Cannot write the report to {folder}: {nearest} is not a writable folder.")
-    is_ours = {folder / PAGE: _starts_with(folder / PAGE, PAGE_START)}
-    if name:
-        is_ours[folder / f"{name}.json"] = read_result(folder, name) is not None
+    check_files(folder, *names)
+    if names:  # `train` writes the run's recipe anew, but `eval` and `bench` must read it as it is
+        read_run_recipe(folder)
+
+
+def check_files(folder: Path, *names: str) -> None:
+    """Refuse to replace someone else's page, or their file of one of these results."""
+    is_ours = {folder / PAGE: starts_with(folder / PAGE, PAGE_START)}
+    is_ours |= {folder / f"{name}.json": read_result(folder, name) is not None for name in names}
     for path in is_ours:
         if not is_ours[path] and path.exists() and path.stat().st_size:
             raise UserError(f"{path} is not from this version of Draftsmith, or is damaged. Move it.")
@@ -66,7 +75,7 @@ def write_result(folder: Path, name: str, result: Result) -> None:
         "draft_id": result.get("draft_id") or identify_draft(result["draft"]),
         "saved_at": datetime.now(UTC).isoformat(timespec="microseconds"),
     }
-    write_whole(folder / f"{name}.json", json.dumps(result | {"draftsmith": stamp}, indent=2) + "\n")
+    write_whole(folder / f"{name}.json", json.dumps(result | {"draftsmith": stamp}, indent=2).encode())
 
 
 def read_result(folder: Path, name: str) -> Result | None:
@@ -77,42 +86,12 @@ def read_result(folder: Path, name: str) -> Result | None:
         return None
 
 
-def read_recipe(folder: Path) -> dict[str, Any] | None:
-    """None unless the folder is a run directory."""
-    path = folder / "recipe.yaml"
-    return yaml.safe_load(path.read_bytes()) if _starts_with(path, RECIPE_START) else None
-
-
-def read_serve_commands(export: Path) -> dict[str, str]:
-    """Those of the export's model card, with its folder in place of `DRAFT`."""
-
-    def fill(word: str) -> str:
-        return str(export) if word == "DRAFT" else word.replace('"DRAFT"', json.dumps(str(export)))
-
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """One writer at a time, since `train`, `eval` and `bench` may share the folder."""
     try:
-        card = (export / "README.md").read_text(encoding="utf-8")
-        found = re.findall(r"^(vLLM|SGLang):\n\n```sh\n(.*)\n```$", card, re.MULTILINE)
-        return {engine: shlex.join(map(fill, shlex.split(command))) for engine, command in found}
-    except (OSError, ValueError):  # the card is the user's to edit
-        return {}
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".report.lock"):
+            yield
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _starts_with(path: Path, start: str) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(start)) == start.encode()
-    except OSError:
-        return False
+        raise UserError(f"Cannot write to {error.filename or folder}: {error.strerror}.") from None

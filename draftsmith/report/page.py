@@ -9,22 +9,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from draftsmith.errors import printable
+from draftsmith.files import write_whole
+from draftsmith.models.formats.serving import ENGINE_NAMES
+from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import RUN_RECIPE, read_run_recipe
 from draftsmith.report import files, verdict
 from draftsmith.report.charts import chart
-from draftsmith.report.files import Result
+from draftsmith.report.files import RESULTS, Result
 from draftsmith.report.history import read_history
-
-RESULTS = ("eval", "bench")
 
 
 def save_result(folder: Path, name: str, result: Result) -> Path:
     """Store the result of `eval` or `bench` as `<name>.json`, and return the rewritten page."""
     files.check_folder(folder, name)
-    files.write_result(folder, name, result)
+    with files.writing(folder):
+        files.write_result(folder, name, result)
     return write_report(folder)
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> Path:
+    """`serve_commands`, by engine, are shown unless a result has its own."""
     files.check_folder(folder)
     environment = Environment(
         loader=PackageLoader("draftsmith.report"),
@@ -34,17 +38,19 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces)
-    files.write_whole(folder / files.PAGE, environment.get_template("page.html").render(_gather(folder)))
+    environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=ENGINE_NAMES)
+    with files.writing(folder):
+        page = environment.get_template("page.html").render(_gather(folder, serve_commands or {}))
+        write_whole(folder / files.PAGE, page.encode())
     return folder / files.PAGE
 
 
-def _gather(folder: Path) -> dict[str, Any]:
-    recipe = files.read_recipe(folder)
+def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
+    recipe = read_run_recipe(folder)
     stored = {name: result for name in RESULTS if (result := files.read_result(folder, name))}
     # The page is about the run's export. Elsewhere, it is about the draft that was measured last.
     if recipe:
-        target, draft = recipe["target"]["model"], str(folder / "draft")
+        target, draft = recipe.target.model, str(folder / "draft")
         draft_id = files.identify_draft(draft) if stored else None
     elif stored:
         newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
@@ -56,9 +62,8 @@ def _gather(folder: Path) -> dict[str, Any]:
     }
     evaluation, bench = current.get("eval"), current.get("bench")
     loads = verdict.loads(bench) if bench else []
-    serve_commands = files.read_serve_commands(folder / "draft") if recipe else {}
     for result in current.values():  # `bench` comes last, since its commands hold what it found best
-        serve_commands |= result.get("serve_commands", {})
+        serve_commands = serve_commands | result.get("serve_commands", {})
     return {
         "target": target,
         "draft": draft,
@@ -75,11 +80,11 @@ def _gather(folder: Path) -> dict[str, Any]:
     }
 
 
-def _arguments(folder: Path, target: str, draft: str, recipe: dict[str, Any] | None) -> str:
+def _arguments(folder: Path, target: str, draft: str, recipe: Recipe | None) -> str:
     """Those with which `eval` and `bench` measure this draft, and report to this folder."""
     if recipe:
-        was_moved = Path(recipe["output_dir"]).resolve() != folder.resolve()
-        return shlex.join([str(folder / "recipe.yaml"), *[f"output_dir={folder}"] * was_moved])
+        was_moved = recipe.output_dir.resolve() != folder.resolve()
+        return shlex.join([str(folder / RUN_RECIPE), *[f"output_dir={folder}"] * was_moved])
     out = ["--out", str(folder)] * (folder != files.default_folder(draft))
     return shlex.join(["--target", target, "--draft", draft, "--prompts", "held-out.jsonl", *out])
 

@@ -6,25 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import yaml
 from filelock import FileLock, Timeout
 
+from draftsmith import report
 from draftsmith.errors import UserError
-from draftsmith.files import write_whole
 from draftsmith.models.formats.write import check_destination
-from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import RUN_RECIPE, is_run
 
-HEADER = "# Written by Draftsmith: this run's recipe, with every default filled in.\n"
-# What a run writes over, once it has written its recipe.
-OUTPUTS = (
-    "recipe.yaml",
-    "metrics.jsonl",
-    "checkpoints",
-    "report.html",
-    "eval.json",
-    "bench.json",
-    "trace.json",
-)
+OUTPUTS = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "trace.json")  # what a run writes over
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
@@ -56,14 +45,11 @@ def claim(folder: Path) -> Iterator[None]:
 
 def _check_contents(folder: Path) -> None:
     # Listed first: a run that starts meanwhile writes its recipe before the rest, and so is known by it.
-    found, recipe_file = [name for name in OUTPUTS if (folder / name).exists()], folder / "recipe.yaml"
-    if found and not (recipe_file.is_file() and recipe_file.read_bytes().startswith(HEADER.encode())):
-        raise UserError(
-            f"{folder / found[0]} is not from a Draftsmith run. Move it, or choose another output_dir."
-        )
+    found = [name for name in OUTPUTS if (folder / name).exists()]
+    if not is_run(folder):
+        if found:
+            raise UserError(
+                f"{folder / found[0]} is not from a Draftsmith run. Move it, or choose another output_dir."
+            )
+        report.check_files(folder, *report.RESULTS)  # `eval` and `bench` may have been here first
     check_destination(folder / "draft")
-
-
-def write_recipe(recipe: Recipe) -> None:
-    text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    write_whole(recipe.output_dir / "recipe.yaml", (HEADER + text).encode())

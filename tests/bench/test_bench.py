@@ -3,17 +3,14 @@
 import json
 
 import pytest
-import yaml
 
 from draftsmith.bench import counters, summary
 from draftsmith.bench.options import choose_servers
 from draftsmith.bench.replay import Pass
 from draftsmith.cli import main
-from draftsmith.data.corpus import prepare
 from draftsmith.engines.generate import Request
 from draftsmith.engines.serving.client import Reply
 from draftsmith.recipe_file import load_recipe
-from draftsmith.run import train
 from tests.bench.server import is_greeting
 
 
@@ -76,6 +73,14 @@ def test_a_slowdown_is_a_slowdown(capsys):
     assert "0.50x (slower)" in printed and "At concurrency 8: serve without the draft." in printed
 
 
+def test_a_gain_within_the_noise_is_not_recommended(capsys):
+    timings = [summary.Timing(1, depth, Pass([[1]], 101 - depth, 1, None)) for depth in (0, 1)]
+    result = summary.summarise(timings, [Request([1], 1)], {2})
+    summary.print_result(result | {"engine": "vllm", "comparison": None, "serve_commands": {"vllm": "serve"}})
+    printed = capsys.readouterr().out
+    assert "1.01x with 1 draft tokens (no clear gain)." in printed and "Serve it" not in printed
+
+
 def test_unequal_work_is_flagged():
     timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
     warnings = " ".join(summary.summarise([timing], [Request([1], 5)], {2})["warnings"])
@@ -112,29 +117,6 @@ def test_vllms_counters_are_summed_over_engines_and_only_the_change_counts():
     before, after = metrics("999990.0", "5.0"), metrics("1.00001e+06", "20.0")
     assert counters.from_metrics(before, after) == counters.Acceptance(40, [30])
     assert counters.from_metrics(after, after) is None
-
-
-def test_a_recipe_gives_the_chats_that_its_run_held_out(tmp_path, tiny_target, capsys):
-    (tmp_path / "data").mkdir()
-    for name in "abc":  # files share their row numbers
-        rows = [{"prompt": f"{name}{number}?", "response": "Because."} for number in range(4)]
-        (tmp_path / f"data/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    path, run = tmp_path / "recipe.yml", tmp_path / "run"
-    keys = {
-        "target": {"model": tiny_target},
-        "data": {"train": str(tmp_path / "data")},
-        "output_dir": str(run),
-    }
-    path.write_text(yaml.safe_dump(keys | {"regenerate": {"temperature": 0.5}}))
-    with pytest.raises(SystemExit, match="draftsmith train"):
-        main(["bench", str(path)])
-    train(recipe := load_recipe(path, ["data.validation_fraction=0.25", "train.max_steps=0"]))
-
-    result, said = run_json(capsys, "eval", path, "--max-new-tokens", 3, "--no-baseline")
-    assert (result["answers"], result["temperature"]) == (3, 0.5) and str(run / "report.html") in said
-    corpus, prompts = prepare(recipe), [f"{name}{number}?" for name in "abc" for number in range(4)]
-    held_out = [json.loads(line)["prompt"] for line in (run / "held-out.jsonl").read_text().splitlines()]
-    assert held_out == [prompts[index] for index in corpus.validation]
 
 
 def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(recipe_file):

@@ -134,7 +134,7 @@ def test_full_packs_fit_whatever_the_number_of_layers(
     ]
     with Engine(recipe_with(recipe_file, *overrides), master) as engine:
         recipe = recipe_with(recipe_file, *overrides, *using(master, engine))
-        assert sizes.stream_sizes(spec_of(recipe), recipe).segment > sizes.LEAST_SEGMENT
+        assert sizes.stream_sizes(spec_of(recipe), recipe, 128).segment > sizes.LEAST_SEGMENT
         with opened(recipe)[0] as source:
             documents = np.random.default_rng(0).integers(256, size=(2 * sizes.WINDOW, rows // 128, 128))
             packs = [Pack.of(range(len(each)), each, each) for each in documents]
@@ -146,9 +146,9 @@ def test_full_packs_fit_whatever_the_number_of_layers(
 def test_a_small_segment_narrows_the_window_and_one_too_small_gives_the_size_needed(recipe_file):
     recipe = recipe_with(recipe_file, "train.pack_tokens=100000", "engine.segment_gib=0.05")
     with pytest.raises(UserError, match=r"at least 0\.072"):
-        sizes.stream_sizes(spec_of(recipe), recipe)
+        sizes.stream_sizes(spec_of(recipe), recipe, 128)
     recipe.engine.segment_gib = 0.072
-    assert sizes.stream_sizes(spec_of(recipe), recipe).window == 1
+    assert sizes.stream_sizes(spec_of(recipe), recipe, 128).window == 1
 
 
 def test_a_window_of_one_pack_serves_steps_of_several_while_another_job_asks_the_same(

@@ -91,7 +91,7 @@ class Stores:
                 self.layout.write(record, first_slot, part)
 
     def readers(self, store):
-        sizes, replicas = stream_sizes(self.spec, self.recipe), Replicas("transformers", [], 1)
+        sizes, replicas = stream_sizes(self.spec, self.recipe, max(LENGTHS)), Replicas("transformers", [], 1)
         stream = StreamSource(store, replicas, self.layout, sizes, self.ends, Board(), True)
         readers = {name: functools.partial(tiers.read, device=CPU) for name, tiers in self.tiers.items()}
         readers |= {"mooncake": functools.partial(stream.read, self.way), "files": self.cache.read}

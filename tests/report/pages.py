@@ -4,10 +4,8 @@ import json
 from collections import defaultdict
 from html.parser import HTMLParser
 
-import yaml
-
 from draftsmith.recipe import Recipe
-from draftsmith.train.directory import HEADER
+from draftsmith.recipe_file import write_run_recipe
 
 
 class Page(HTMLParser):
@@ -53,7 +51,7 @@ def write_run(folder, lines=(), model="model", init_from=None):
     (folder / "draft").mkdir(parents=True)
     draft = {"algorithm": "dflash", "init_from": init_from}
     recipe = Recipe(target={"model": model}, draft=draft, data={"train": "chats"}, output_dir=folder)
-    (folder / "recipe.yaml").write_text(HEADER + yaml.safe_dump(recipe.model_dump(mode="json")))
+    write_run_recipe(recipe)
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     (folder / "draft/config.json").write_text("{}")
     return folder
@@ -69,7 +67,7 @@ def bench_result(draft, speedups, text="text"):
         for tokens, speedup in enumerate([1.0, *each])
     ]
     result = {"version": 1, "engine": text, "target": text, "draft": str(draft), "runs": runs}
-    return result | {"warnings": [text], "serve_commands": {"vLLM": text}}
+    return result | {"warnings": [text], "serve_commands": {"vllm": text}}
 
 
 def eval_result(draft, text="text", **changes):

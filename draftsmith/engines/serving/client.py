@@ -117,7 +117,7 @@ class Server:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            verify=ssl.create_default_context() if self.url.startswith("https") else False,
+            verify=ssl.create_default_context(),
             trust_env=False,
         )
         deadline = time.monotonic() + timeout

@@ -1,6 +1,6 @@
 """Draft checkpoints on disk: every published layout in, the layouts that the engines serve out."""
 
-from draftsmith.models.formats.conversion import convert
+from draftsmith.models.formats.conversion import convert, without_copies
 from draftsmith.models.formats.read import Checkpoint, load_draft, read_draft
 from draftsmith.models.formats.serving import serve_commands, serving_problems
 from draftsmith.models.formats.translate import read_config
@@ -14,5 +14,6 @@ __all__ = [
     "read_draft",
     "serve_commands",
     "serving_problems",
+    "without_copies",
     "write_draft",
 ]
