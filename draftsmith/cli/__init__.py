@@ -1,0 +1,48 @@
+"""The command line. Each command imports what it needs, so `--help` and a wrong recipe answer at once."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from draftsmith.cli.making import capture, convert, example, plan, prepare, regenerate, train
+from draftsmith.cli.measuring import bench, evaluate
+from draftsmith.errors import Interrupted, UserError, printable
+
+# Only the rank that regenerates writes to these, and it may be any rank.
+ANY_RANK_LOGGERS = ("draftsmith.engines.serving", "draftsmith.engines.regenerate.progress")
+
+app = typer.Typer(
+    help="Train speculative-decoding drafts that vLLM and SGLang serve.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (example, train, plan, prepare, regenerate, capture, convert):
+    app.command()(command)
+app.command("eval")(evaluate)
+app.command()(bench)
+
+
+class _LogHandler(logging.Handler):
+    """Looks up stderr for each line, since a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.environ.get("RANK", "0") == "0" or record.name.startswith(ANY_RANK_LOGGERS):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            print(printable(prefix + record.getMessage()), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger = logging.getLogger("draftsmith")
+    logger.handlers = [_LogHandler()]
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="draftsmith")
+    except UserError as error:
+        sys.exit(printable(f"Error: {error}"))
+    except Interrupted as stop:
+        logger.info("%s", stop)
+        sys.exit(stop.exit_code)

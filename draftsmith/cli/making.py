@@ -1,0 +1,120 @@
+"""The commands that make a draft, or what it is trained on."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from draftsmith.cli.shared import AsJson, Overrides, TrustCode, print_json, read_recipe
+from draftsmith.errors import UserError, printable
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+
+
+def example(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) -> None:
+    """Copy the example recipes and prompts to a folder."""
+    from draftsmith.examples import copy_examples
+
+    copy_examples(folder)
+    print(printable(f"Next: cd {shlex.quote(str(folder))} && draftsmith train quickstart.yaml"))
+
+
+def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Train a draft, or resume, and export it ready to serve."""
+    loaded = read_recipe(recipe, overrides)
+    from draftsmith import run
+
+    run.train(loaded)
+
+
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=65536, help="GPUs in all.  [default: this machine's]")
+    ] = None,
+    gpu_memory: Annotated[float | None, typer.Option(help="GiB of each.  [default: as here, or 79]")] = None,
+    tflops: Annotated[float | None, typer.Option(help="Sustained by each.  [default: half its peak]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate memory, disk, transport and time, before anything runs."""
+    loaded = read_recipe(recipe, overrides)
+    for name, value in (("--gpu-memory", gpu_memory), ("--tflops", tflops)):
+        if value is not None and not 0.001 <= value <= 1e6:
+            raise UserError(f"{name} must lie between 0.001 and 1,000,000, not {value}.")
+    from draftsmith.plan import machine, report, show
+
+    result = report.make_plan(loaded, machine.Machine.given(gpus, gpu_memory), tflops)
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(show.format_plan(result)))
+
+
+def prepare(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    show: Annotated[
+        int, typer.Option(min=0, help="Print this many samples, with what is trained marked.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Tokenise the data, and say what was dropped and why."""
+    loaded = read_recipe(recipe, overrides)
+    from draftsmith.data import corpus as corpora
+    from draftsmith.data.show import print_samples, print_summary
+    from draftsmith.data.template import load_tokenizer
+
+    if as_json and show:
+        raise UserError("--show prints text. Use it without --json.")
+    corpus = corpora.prepare(loaded)
+    if show:
+        print_samples(corpus, load_tokenizer(loaded.target), show)
+    if as_json:
+        print_json(corpus.summary)
+    else:
+        print_summary(corpus)
+
+
+def regenerate(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Replace the data's answers with the target's own."""
+    loaded = read_recipe(recipe, overrides)
+    from draftsmith.engines import regenerate as regeneration
+
+    summary = regeneration.regenerate(loaded)
+    if as_json:
+        print_json(summary)
+    elif not loaded.data.regenerate:
+        print(f"To train on {loaded.regenerated_file}, add data.regenerate=true.")
+
+
+def capture(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Run engines for trainers, and write no cache.")
+    ] = False,
+) -> None:
+    """Write the target's hidden states to a cache, or serve them to trainers."""
+    loaded = read_recipe(recipe, overrides)
+    from draftsmith.train import capture as capturing
+
+    (capturing.serve if serve else capturing.capture)(loaded)
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="Hub id or folder of a draft in any published layout.")],
+    out: Annotated[Path, typer.Argument(help="Folder to write.")],
+    target: Annotated[str, typer.Option(help="Hub id or folder of the target model.")],
+    trust_remote_code: TrustCode = False,
+) -> None:
+    """Rewrite a draft in the layout that vLLM and SGLang both load."""
+    from draftsmith.models import advice, formats
+    from draftsmith.recipe import TargetSection
+    from draftsmith.spec import read_target
+
+    section = TargetSection(model=target, trust_remote_code=trust_remote_code)
+    config, info = formats.convert(source, out, section), read_target(section)
+    advice.warn_of_serving_problems(config, info)
+    advice.print_serving_advice(out, config, info)

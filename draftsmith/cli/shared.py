@@ -1,0 +1,26 @@
+"""What the commands have in common."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from draftsmith.recipe import Recipe
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that ships with the target.")]
+
+
+def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
+    from draftsmith.recipe_file import load_recipe
+
+    return load_recipe(path, overrides or ())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
