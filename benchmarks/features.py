@@ -31,10 +31,10 @@ from draftsmith.ends import load_ends
 from draftsmith.engines.board import Board
 from draftsmith.engines.cache import files
 from draftsmith.engines.cache.source import CacheSource
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.sizes import WINDOW, layout_of, stream_sizes
 from draftsmith.engines.source import PACKS_AHEAD, Request
 from draftsmith.engines.stream.client import Replicas, is_ready
-from draftsmith.engines.stream.commands import free_port
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store

@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 
 from draftsmith.cli import main
 from draftsmith.data.pack import Pack
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.source import Request
-from draftsmith.engines.stream.commands import free_port
 from draftsmith.train.capture import capture
 from tests.features.helpers import (
     Child,

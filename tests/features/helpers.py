@@ -16,11 +16,12 @@ from transformers import AutoModelForCausalLM
 from draftsmith.data.corpus import prepare
 from draftsmith.ends import load_ends
 from draftsmith.engines.backends import open_source
+from draftsmith.engines.processes import Service, free_port, stop
 from draftsmith.engines.source import Request
 from draftsmith.engines.stream import server
 from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.commands import free_port, master_command
-from draftsmith.engines.stream.services import Service, engine_settings, link_to
+from draftsmith.engines.stream.commands import master_command
+from draftsmith.engines.stream.services import engine_settings, link_to
 from draftsmith.engines.stream.store import import_mooncake, route_to
 from draftsmith.errors import UserError
 from draftsmith.run import train
@@ -131,8 +132,7 @@ class Master:
         return self
 
     def __exit__(self, *_):
-        self.service.process.stdin.close()
-        self.service.process.wait()
+        stop([self.service])
 
 
 def spec_of(recipe):

@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.record import record_name
 from draftsmith.engines.stream import source
 from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.commands import free_port
 from draftsmith.engines.stream.services import link_to
 from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import Lost, Store, object_key
@@ -207,7 +207,7 @@ def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recip
             process.resume()
             wait_for(lambda: stream.replicas.all[0].requests == 0)
             stream.request(request)()  # sent after the three that nobody waits for
-            assert master.metric("master_key_count") == 0
+            wait_for(lambda: master.metric("master_key_count") == 0)  # other tests share this master
 
 
 def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, master, tmp_path, monkeypatch):

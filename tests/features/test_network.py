@@ -10,9 +10,10 @@ import psutil
 import pytest
 import torch
 
+from draftsmith.engines import processes
 from draftsmith.engines.record import Layout, record_name
 from draftsmith.engines.sizes import LEAST_SEGMENT
-from draftsmith.engines.stream import commands, store
+from draftsmith.engines.stream import store
 from draftsmith.engines.stream.store import Link, Store, object_key
 from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
 from draftsmith.errors import UserError
@@ -89,10 +90,10 @@ def test_an_engine_reaches_a_trainer_that_has_an_earlier_trainers_ports(tmp_path
 
 
 def test_a_chosen_port_is_kept_for_its_server(monkeypatch):
-    port = commands.free_port()
-    monkeypatch.setattr(commands, "PORTS", [port] * 50)
+    port = processes.free_port()
+    monkeypatch.setattr(processes, "PORTS", [port] * 50)
     with pytest.raises(UserError, match="Cannot listen"):
-        commands.free_port()
+        processes.free_port()
     socket.create_server(("127.0.0.1", port)).close()
 
 

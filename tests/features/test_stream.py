@@ -13,10 +13,10 @@ import torch
 
 from draftsmith.data.pack import Pack
 from draftsmith.engines import sizes
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.source import Request
 from draftsmith.engines.stream import start, store
 from draftsmith.engines.stream.client import Replicas
-from draftsmith.engines.stream.commands import free_port
 from draftsmith.errors import UserError
 from draftsmith.run import train
 from draftsmith.train.capture import serve

@@ -16,8 +16,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from draftsmith.data.rows import Chat
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.generate import Request
+from draftsmith.engines.processes import Service
 from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.stream.services import Service
 from draftsmith.errors import UserError
 
 KEY_VARIABLE = "DRAFTSMITH_API_KEY"

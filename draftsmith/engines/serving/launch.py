@@ -11,10 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from draftsmith.data.template import ChatTemplate
+from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
 from draftsmith.engines.serving.client import Expected, Server
 from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.commands import free_port
-from draftsmith.engines.stream.services import LOOPBACK, Service, deal_gpus
 from draftsmith.errors import UserError
 from draftsmith.models.formats.serving import ENGINE_NAMES
 from draftsmith.recipe import EngineSection, TargetSection
@@ -92,11 +91,7 @@ class Launcher:
             expected = Expected(self.target.model, self.template)
             yield [Server(url, expected, timeout, service) for url, service in services.items()]
         finally:
-            for service in services.values():
-                assert service.process.stdin
-                service.process.stdin.close()
-            for service in services.values():
-                service.process.wait()
+            stop(services.values())
 
 
 def _split(args: str) -> list[str]:

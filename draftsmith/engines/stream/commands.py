@@ -2,21 +2,18 @@
 
 import json
 import os
-import random
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.errors import UserError
 from draftsmith.recipe import EngineSection, Recipe
 from draftsmith.spec import CaptureSpec
 
 SPARE_POSITIONS = 8  # engines keep some of their context for the answer
-# Above Mooncake's own, and below those that any connection could take while an engine is still starting.
-PORTS = range(20000, 32000)
 PLUGIN = "draftsmith.engines.plugins.vllm"
 ENVIRONMENT_CHECK = """
 import importlib.metadata, importlib.util, sys
@@ -25,25 +22,6 @@ importlib.metadata.version("draftsmith")
 if not importlib.util.find_spec(sys.argv[1]):
     sys.exit(f"No module named {sys.argv[1]}")
 """
-
-
-def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    """That port if it is free. With 0, any, which no other caller is then given for a minute."""
-    for each in [port] if port else random.SystemRandom().sample(PORTS, 50):
-        try:
-            with socket.socket() as listener:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
-                listener.bind((host, each))
-                # A closed connection lingers on the port. Only a socket that asks to reuse the address, as
-                # every server does, can bind it meanwhile.
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-                listener.listen()
-                with socket.create_connection(listener.getsockname(), timeout=10):
-                    listener.accept()[0].close()
-            return each
-        except OSError as error:
-            problem = f"{host}:{each}: {error}"
-    raise UserError(f"Cannot listen at {problem}. Change engine.host or engine.port.")
 
 
 def master_command(host: str, port: int, metrics_port: int) -> list[str]:

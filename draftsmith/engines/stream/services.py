@@ -1,17 +1,10 @@
 """The master and the engines of one node: started, waited for, and stopped on any exit."""
 
 import logging
-import os
-import shlex
-import subprocess
-import sys
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
-
+from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
 from draftsmith.engines.sizes import stream_sizes
 from draftsmith.engines.stream import commands
 from draftsmith.engines.stream.client import is_ready
@@ -23,63 +16,10 @@ from draftsmith.spec import CaptureSpec
 
 logger = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
-LOG_LINES = 15
-# An engine that saw these would take itself for a rank of the trainers.
-LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-ENGINE_DEFAULTS = {
-    # A replica is on one node. Unless told so, engines look for their address by way of a public DNS server.
-    **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), LOOPBACK),
-    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
-    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "PYTHONUNBUFFERED"), "1"),
-    # The context has spare positions past the longest sample, which are never run.
-    **dict.fromkeys(("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"), "1"),
-}
-
 
 def link_to(master: str, section: EngineSection) -> Link:
     host = route_to(master)
     return Link(master, section.host or host, choose_protocol(section.protocol), section.rdma_devices)
-
-
-class Service:
-    def __init__(self, name: str, command: list[str], log: Path, variables: dict[str, str]) -> None:
-        self.name, self.log = name, log
-        inherited = {
-            key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)
-        }
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text(shlex.join(["env", *map("=".join, variables.items()), *command]) + "\n")
-        with log.open("ab") as file:
-            # In a session of its own, so that Ctrl-C lets the trainer finish its step and save.
-            self.process = subprocess.Popen(
-                [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), *command],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=ENGINE_DEFAULTS | inherited | variables,
-                start_new_session=True,
-            )
-
-    @property
-    def has_ended(self) -> bool:
-        return self.process.poll() is not None
-
-    def report(self) -> str:
-        lines = self.log.read_text(errors="replace").splitlines()[1:]
-        # The cause is often far above the last lines, which only tell of the processes that it took along.
-        errors = [line for line in lines[:-LOG_LINES] if "Error: " in line or "Cannot send" in line]
-        state = f"ended with status {self.process.returncode}" if self.has_ended else "is running"
-        return "\n  ".join([f"The {self.name} {state}. From {self.log}:", *errors[:3], *lines[-LOG_LINES:]])
-
-    def wait_until(self, is_up: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not is_up():
-            if self.has_ended:
-                raise UserError(self.report())
-            if time.monotonic() > deadline:
-                raise UserError(f"Not ready after engine.timeout, {seconds:g} s. {self.report()}")
-            time.sleep(0.2)
 
 
 class Services:
@@ -89,7 +29,7 @@ class Services:
         self.engines: list[Service] = []
 
     def _port(self, host: str, index: int) -> int:
-        return commands.free_port(host, self.section.port + index if self.has_fixed_ports else 0)
+        return free_port(host, self.section.port + index if self.has_fixed_ports else 0)
 
     def _log(self, name: str, host: str, port: int) -> Path:
         """Nodes may share the run directory."""
@@ -102,7 +42,7 @@ class Services:
             return self.section.master
         host = self.section.host or LOOPBACK
         port = self._port(host, 0)
-        command = commands.master_command(host, port, commands.free_port())
+        command = commands.master_command(host, port, free_port())
         self.master = Service(
             "Mooncake master", command, self._log("master", host, port), {"GLOG_minloglevel": "1"}
         )
@@ -141,12 +81,8 @@ class Services:
         return "".join(f"\n{service.report()}" for service in (ended or self.engines)[:1])
 
     def close(self) -> None:
-        for group in (self.engines, [self.master] if self.master else []):  # engines take leave of the master
-            for service in group:
-                assert service.process.stdin
-                service.process.stdin.close()
-            for service in group:
-                service.process.wait()
+        stop(self.engines)  # first, since they take leave of the master
+        stop([self.master] if self.master else [])
 
 
 def engine_settings(
@@ -154,20 +90,3 @@ def engine_settings(
 ) -> Settings:
     staging = stream_sizes(spec, recipe, longest).staging
     return Settings(link, recipe.engine.backend, recipe.target.model, fingerprint, longest, staging)
-
-
-def deal_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:
-    """The environment that confines each replica to its GPUs."""
-    if not (count := torch.cuda.device_count()):
-        return [{}] * section.replicas
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else [str(index) for index in range(count)]
-    gpus = range(trainers, count) if section.gpus is None else section.gpus
-    each = section.tensor_parallel * section.pipeline_parallel
-    if len(gpus) < each * section.replicas or max(gpus) >= count:
-        raise UserError(
-            f"The engines need {each * section.replicas} of this node's {count} GPUs, and have {list(gpus)}. "
-            "Start fewer trainers, set engine.gpus, or use engine.backend=local."
-        )
-    shares = (gpus[replica * each : (replica + 1) * each] for replica in range(section.replicas))
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in share)} for share in shares]

@@ -16,8 +16,9 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.ends import load_ends
 from draftsmith.engines import sizes
 from draftsmith.engines.board import Board
+from draftsmith.engines.processes import free_port
 from draftsmith.engines.stream.client import Replicas, is_ready
-from draftsmith.engines.stream.commands import check_engine, free_port
+from draftsmith.engines.stream.commands import check_engine
 from draftsmith.engines.stream.ports import is_loopback
 from draftsmith.engines.stream.services import Services, engine_settings, link_to
 from draftsmith.engines.stream.source import StreamSource
