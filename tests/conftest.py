@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ.update(
@@ -20,6 +21,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plain_logging():
+    """The command line sets logging up for the whole process, which must not reach the next file's tests."""
+    logger = logging.getLogger("draftsmith")
+    logger.handlers = []
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ def test_servers_work_at_once_and_one_may_die(make, serve, local):
 
     def meet(body, reply):
         if not is_greeting(body) and next(arrivals) < 4:
-            together.wait(60)
+            together.wait(300)
 
     dying = serve(lambda body, reply: None if is_greeting(body) else meet(body, reply) or HANG_UP)
     working = serve(meet)

@@ -39,5 +39,9 @@ def test_building_and_starting_hold_under_a_hundred_bytes_a_sample(tiny_target, 
         for epoch in range(5):
             corpus.pack(schedule[epoch * schedule.steps_per_epoch])
 
-    peaks = [np.array([peak_of(prepare, count), peak_of(start)]) for count in (1000, 1000, 4000)]
-    assert ((peaks[2] - peaks[1]) / 3000 < 100).all()  # the first also pays for imports
+    def peaks(count):
+        """The lower of two tries: one may pay for an import, or for a table of Python's own that grows."""
+        return np.min([[peak_of(prepare, count), peak_of(start)] for _ in range(2)], axis=0)
+
+    few, many = peaks(1000), peaks(4000)
+    assert ((many - few) / 3000 < 100).all()

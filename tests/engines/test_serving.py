@@ -33,6 +33,7 @@ FLAGS = {
     "--max-total-tokens 4096 --disable-overlap-schedule",
 }
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+CACHE_HITS = "vllm:prefix_cache_hits_total"
 SMALL = ["--requests", "2", "--max-new-tokens", "16"]
 
 
@@ -126,7 +127,7 @@ def benched(recipe_file):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Launcher, "start", kept)
             result = bench(recipe_file, recipe_file.with_name("run"), "--concurrency=1,2", "--draft-tokens=2")
-        yield result, *servers
+        yield result | {"cache_hits": counter(servers[0], CACHE_HITS)}, *servers
 
 
 def counter(server, name):
@@ -148,11 +149,11 @@ def test_bench_times_both_sides_and_finds_our_acceptance(benched):
 
 
 def test_no_pass_found_its_prompts_in_the_prefix_cache(benched):
-    plain = benched[1]
-    assert counter(plain, "vllm:prefix_cache_hits_total") == 0
+    result, plain, _ = benched
+    assert result["cache_hits"] == 0
     for _ in range(2):
         plain.complete({"prompt": [70] * 40, "max_tokens": 1})
-    assert counter(plain, "vllm:prefix_cache_hits_total") > 0
+    assert counter(plain, CACHE_HITS) > 0
 
 
 def test_given_servers_are_timed_and_another_draft_there_is_flagged(benched, recipe_file, target, tmp_path):
