@@ -26,6 +26,7 @@ def _expand_path(value: Any) -> Any:
 
 Algorithm = Literal["eagle3", "dflash", "dflash2", "dspark"]
 LossTerm = Literal["ce", "kl", "tv", "l1", "lk_log", "lk_hybrid"]
+Weighting = Literal["decay", "dpace"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 UserPath = Annotated[Path, BeforeValidator(_expand_path)]
@@ -56,8 +57,8 @@ class DraftSection(Section):
     """Target states to read. Number b is the state entering layer b, counted from 0."""
     vocab_size: PositiveInt | None = None
     """Keep only this many of the most frequent tokens in the draft's head."""
-    train_head: bool | None = None
-    """Train the draft's own head, instead of using the target's."""
+    train_head: bool = False
+    """Train the draft's head. Otherwise it stays the target's, or that of `init_from`."""
     depth: Annotated[int, Field(ge=1, le=64)] | None = None
     """Tokens drafted per round: Eagle3's unroll steps, or a block's predicting slots."""
     layers: PositiveInt | None = None
@@ -181,8 +182,8 @@ class LossSection(Section):
 
     terms: dict[LossTerm, PositiveFloat] | None = Field(None, min_length=1)
     """Per-token losses and their weights, such as `{ce: 0.1, l1: 0.9}`."""
-    weighting: Literal["decay", "dpace"] = "decay"
-    """How the positions of a round are weighted."""
+    weighting: Weighting | None = None
+    """How the positions of a round are weighted: `decay` or `dpace`. Giving `decay` chooses it."""
     decay: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each position weighs this much of the one before."""
     dpace_floor: Fraction = 0.5
@@ -200,15 +201,18 @@ class TrainSection(Section):
     """Tokens in an optimiser step, over all GPUs. Unset: 2,048 to 65,536, by the size of the data."""
     anchors: PositiveInt | None = None
     """Most draft rounds trained per sample and epoch. Unset: all for Eagle3, 512 for block drafts."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    ramp: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """Share of the steps that train fewer positions and tokens, at less cost. Unset: 0.875, but at most
+    64 million tokens' worth, and 0 for a warm start or under 100 steps."""
+    optimizer: Literal["adamw", "muon"] = "muon"
     """`muon` applies to the layers' matrices, and leaves the rest to AdamW."""
     lr: NonNegativeFloat | None = None
-    """Peak learning rate. Unset: by the draft's width, and a fifth of that for a warm start."""
-    lr_decay: Literal["cosine", "linear", "wsd"] = "cosine"
+    """Peak learning rate. Unset: by optimiser and width, and a fifth of that for a warm start."""
+    lr_decay: Literal["cosine", "linear", "wsd"] = "linear"
     """`wsd` holds the peak, then falls linearly over the last fifth of the run."""
     warmup: Fraction = 0.04
     """Share of the steps spent warming up."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.1
     """Decoupled weight decay on matrices."""
     clip: PositiveFloat = 1.0
     """Largest gradient norm."""

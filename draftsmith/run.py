@@ -33,6 +33,7 @@ from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.describe import Job, describe
 from draftsmith.train.feed import Feed
 from draftsmith.train.loop import Loop
+from draftsmith.train.ramp import default_ramp
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
 from draftsmith.train.world import World, check_layout, choose_device, join_world, world_size
@@ -73,6 +74,8 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     recipe, section = job.recipe, job.recipe.train
     schedule, steps = job.schedule(corpus)
     section.tokens_per_step = schedule.tokens_per_step
+    if section.ramp is None:
+        section.ramp = default_ramp(steps, schedule.tokens_per_step, job.loaded is not None)
     if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
         logger.warning(
             "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "
@@ -123,7 +126,7 @@ def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
         config, teacher, lambda: corpus.token_counts(config.vocab_size), loaded, job.recipe.train.seed
     )
     if config.own_head:
-        draft.lm_head.requires_grad_(bool(section.train_head))
+        draft.lm_head.requires_grad_(section.train_head)
     return draft
 
 
@@ -134,4 +137,5 @@ def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: in
     dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(folder, config, tensors, job.target, facts, dtype)
     advice.print_serving_advice(folder, config, job.target)
-    logger.info("The report is %s", report.write_report(job.recipe.output_dir))
+    commands = formats.serve_commands(folder, config, job.target)
+    logger.info("The report is %s", report.write_report(job.recipe.output_dir, commands))

@@ -15,7 +15,7 @@ from draftsmith.evaluate.files import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions
 from draftsmith.models.formats import serve_commands
-from draftsmith.report import default_folder, save_result, write_report
+from draftsmith.report import default_folder, save_result
 from tests.report.pages import Page
 from tests.target.helpers import reference_answer
 from tests.train.helpers import write_chats, write_recipe
@@ -66,7 +66,7 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
         serve_commands(draft, decoder.draft.config, decoder.target.info),
     )
     serving = f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
-    assert run == draft.parent and Page(write_report(run, commands))["serve"].endswith(serving)
+    assert run == draft.parent and page["serve"].endswith(serving)
     assert "Step 0 Step 2" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2
     result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))

@@ -35,19 +35,17 @@ class BlockConvolution(nn.Module):
 
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.slots, self.taps = config.slots, config.conv_taps
+        self.taps = config.conv_taps
         self.base_kernel = nn.Parameter(torch.zeros(2, self.taps, config.width))
         self.kernel_projection = Linear(config.width, 2 * self.taps * config.width // config.conv_group_size)
         nn.init.ones_(self.base_kernel[:, 0])
         nn.init.zeros_(self.kernel_projection.weight)
 
-    def forward(self, states: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        offsets = self.kernel_projection(states).view(len(states) // self.slots, self.slots, 2, self.taps, -1)
+    def forward(self, states: Tensor, sublayer: Callable[[Tensor], Tensor], slots: int) -> Tensor:
+        offsets = self.kernel_projection(states).view(len(states) // slots, slots, 2, self.taps, -1)
 
         def convolve(rows: Tensor, side: int) -> Tensor:
-            return _convolve(rows.unflatten(0, (-1, self.slots)), self.base_kernel, offsets, side).flatten(
-                0, 1
-            )
+            return _convolve(rows.unflatten(0, (-1, slots)), self.base_kernel, offsets, side).flatten(0, 1)
 
         return convolve(sublayer(convolve(states, 0)), 1)
 
@@ -57,9 +55,9 @@ class ConvolvedLayer(BlockLayer):
         super().__init__(config)
         self.attention_conv, self.mlp_conv = BlockConvolution(config), BlockConvolution(config)
 
-    def forward(self, states: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
-        states = states + self.attention_conv(self.input_layernorm(states), attention)
-        return states + self.mlp_conv(self.post_attention_layernorm(states), self.mlp)
+    def forward(self, states: Tensor, attention: Callable[[Tensor], Tensor], slots: int) -> Tensor:
+        states = states + self.attention_conv(self.input_layernorm(states), attention, slots)
+        return states + self.mlp_conv(self.post_attention_layernorm(states), self.mlp, slots)
 
 
 class Selector(nn.Module):
@@ -78,7 +76,7 @@ class Selector(nn.Module):
 
 
 class DFlash2(DFlash):
-    defaults = replace(DFlash.defaults, depth=7, options=frozenset({"mask_token_id"}))
+    defaults = replace(DFlash.defaults, depth=7, options=frozenset({"mask_token_id"}), has_plain_head=False)
     layer_class = ConvolvedLayer
 
     def __init__(self, config: DraftConfig, teacher: Teacher) -> None:

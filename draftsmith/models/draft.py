@@ -17,7 +17,7 @@ from draftsmith.models.linear import Linear, project
 from draftsmith.models.losses import Scores
 from draftsmith.models.rotary import Rotary
 from draftsmith.models.rounds import Tile
-from draftsmith.recipe import LossTerm
+from draftsmith.recipe import LossTerm, Weighting
 from draftsmith.teacher import Teacher
 
 Draw = Callable[[Tensor], Tensor]  # logits over the target's vocabulary -> the drafted token
@@ -41,7 +41,8 @@ class Defaults:
     options: frozenset[str]  # the keys of the `draft` section that only some algorithms take
     anchors: int | None = None
     vocab_size: int | None = None
-    train_head: bool = False
+    weighting: Weighting = "decay"
+    has_plain_head: bool = True  # it overrides neither `logits` nor `refine`
     config: dict[str, Any] = field(default_factory=dict)
 
 

@@ -39,19 +39,15 @@ def resolve_config(
     elif windows or section.layers not in (None, base.layers):
         changes["windows"] = (windows,) * (section.layers or base.layers)
     config = replace(base, algorithm=algorithm, **changes)
-    config = replace(config, own_head=config.own_head or config.is_pruned or trains_head(section, config))
+    config = replace(config, own_head=config.own_head or config.is_pruned or section.train_head)
     check_config(config)
     return config
 
 
-def trains_head(section: DraftSection, config: DraftConfig) -> bool:
-    default = ALGORITHMS[config.algorithm].defaults.train_head
-    return default if section.train_head is None else section.train_head
-
-
 def resolve_objective(section: LossSection, algorithm: Algorithm) -> Objective:
     defaults = ALGORITHMS[algorithm].defaults
-    floor = section.dpace_floor if section.weighting == "dpace" else None
+    weighting = section.weighting or ("decay" if section.decay else defaults.weighting)
+    floor = section.dpace_floor if weighting == "dpace" else None
     return Objective(
         section.terms or defaults.terms, section.decay or defaults.decay, floor, section.extra_weight
     )

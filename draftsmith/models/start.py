@@ -45,6 +45,14 @@ def check_warm_start(loaded: DraftConfig, config: DraftConfig) -> None:
             )
 
 
+def _quieten(draft: Draft) -> None:
+    """Layers start as the identity, and logits at unit size, so the first steps have no noise to undo."""
+    for name, weight in draft.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight.zero_()
+    draft.norm.weight.div_(draft.teacher.head.norm(dim=1).float().mean())
+
+
 @torch.no_grad()
 def start_draft(
     config: DraftConfig,
@@ -58,6 +66,7 @@ def start_draft(
     torch.manual_seed(seed)
     with device:
         draft = build(config, teacher)
+    _quieten(draft)
     all_ids = torch.arange(config.vocab_size, device=device)
     held = loaded.state_dict() if loaded else {}
     held_ids = all_ids if loaded is None or loaded.kept_ids is None else loaded.kept_ids

@@ -114,7 +114,7 @@ def _empty_trainer(job: Job, world: World) -> Trainer:
         is_tied = getattr(target.config, "tie_word_embeddings", False)
         draft = build(job.config, Teacher(embedding, embedding if is_tied else torch.empty_like(embedding)))
     if job.config.own_head:
-        draft.lm_head.requires_grad_(bool(recipe.draft.train_head))
+        draft.lm_head.requires_grad_(recipe.draft.train_head)
     trainer = Trainer(draft, resolve_objective(recipe.loss, job.config.algorithm), recipe.train, world)
     _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
     return trainer

@@ -12,12 +12,13 @@ from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.formats import files
 from draftsmith.models.formats.translate import read_config
-from draftsmith.models.resolve import resolve_config, resolve_objective, trains_head
+from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.start import check_warm_start
 from draftsmith.recipe import Recipe
 from draftsmith.spec import TargetInfo, read_target
 
-LR_AT_WIDTH_4096, WARM_START_LR_SHARE = 5e-4, 0.2
+LEARNING_RATES = {"adamw": (5e-4, 0.5), "muon": (1e-3, 0.75)}  # at width 4,096, and its power of 1 / width
+WARM_START_LR_SHARE, LEAST_TUNED_WIDTH = 0.2, 512
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Job:
 def describe(recipe: Recipe) -> Job:
     section, target = recipe.draft, read_target(recipe.target)
     loaded = formats.read_draft(section.init_from, target, section.aux_layers) if section.init_from else None
+    loaded = loaded and formats.without_copies(loaded, recipe.target)
     config = resolve_config(section, target, load_tokenizer(recipe.target), loaded.config if loaded else None)
     if loaded:
         check_warm_start(loaded.config, config)
@@ -78,11 +80,12 @@ def _filled_in(recipe: Recipe, config: DraftConfig) -> Recipe:
     for key in (*shape, *defaults.options):
         setattr(draft, key, getattr(config, key))
     draft.aux_layers, draft.vocab_size = list(config.aux_layers), config.draft_vocab_size
-    draft.train_head = trains_head(draft, config)
     objective = resolve_objective(recipe.loss, config.algorithm)
     recipe.loss.terms, recipe.loss.decay = objective.terms, objective.decay
+    recipe.loss.weighting = "decay" if objective.dpace_floor is None else "dpace"
     train.anchors = train.anchors or defaults.anchors
     if train.lr is None:
         share = WARM_START_LR_SHARE if draft.init_from else 1
-        train.lr = round(share * LR_AT_WIDTH_4096 * (4096 / config.width) ** 0.5, 6)
+        rate, power = LEARNING_RATES[train.optimizer]
+        train.lr = round(share * rate * (4096 / max(config.width, LEAST_TUNED_WIDTH)) ** power, 6)
     return recipe

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from draftsmith.recipe import Recipe
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.feed import Feed
 from draftsmith.train.optimizer import learning_rate
+from draftsmith.train.ramp import Stage, narrow_rows, stage_at
 from draftsmith.train.signals import stop_requests
 from draftsmith.train.tracking import Tracker
 from draftsmith.train.trainer import Metrics, Trainer
@@ -32,15 +34,22 @@ class Loop:
     recipe: Recipe
     skipped_steps: int = 0
 
+    def __post_init__(self) -> None:
+        self.stage = Stage(self.trainer.tiling.depth)
+
     def run(self, start: int, steps: int) -> None:
-        trainer, section = self.trainer, self.recipe.train
+        trainer, schedule, section = self.trainer, self.schedule, self.recipe.train
         held_out = self.feed.corpus.validation
         if not start and self.feed.corpus.can_validate:  # no sample has been trained on yet, so any will do
-            self._validate_before_training(held_out if len(held_out) else self.schedule[0])
-        groups = ((self.schedule.epoch(step), self.schedule[step]) for step in range(start, steps))
+            self._validate_before_training(held_out if len(held_out) else schedule[0])
+        stage_of = partial(stage_at, ramp_steps=(section.ramp or 0) * steps, depth=trainer.tiling.depth)
+        groups = (
+            (schedule.epoch(step), schedule[step], stage_of(step).depth) for step in range(start, steps)
+        )
         with stop_requests() as requested_stop, self.feed.steps(groups) as next_batches:
             for step in range(start + 1, steps + 1):
                 lr = learning_rate(step - 1, steps, section)
+                self._enter(stage_of(step - 1))
                 with self.tracker.profile(step):
                     trainer.step(next_batches(), lr)
                 self.tracker.advance()
@@ -48,7 +57,8 @@ class Loop:
                 is_last = step == steps or bool(stop_signal)
                 is_validated = (step % section.validate_every == 0 or step == steps) and not stop_signal
                 if step % section.log_every == 0 or is_last or is_validated:
-                    metrics = trainer.metrics() | {"lr": lr, "epoch": step / self.schedule.steps_per_epoch}
+                    metrics = trainer.metrics() | {"lr": lr, "epoch": step / schedule.steps_per_epoch}
+                    metrics["depth"] = self.stage.depth
                     self._check_progress(metrics)
                     self.tracker.log(step, metrics | (self._validate(held_out) if is_validated else {}))
                 if step % section.save_every == 0 or is_last:
@@ -59,10 +69,17 @@ class Loop:
                 if stop_signal:
                     raise Interrupted(f"Saved step {step}. The same command resumes.", stop_signal)
 
+    def _enter(self, stage: Stage) -> None:
+        if stage.is_narrow != self.stage.is_narrow:
+            draft = self.trainer.draft
+            counts = partial(self.feed.corpus.token_counts, draft.config.vocab_size)
+            self.trainer.narrow_head(narrow_rows(draft, counts) if stage.is_narrow else None)
+        self.stage = stage
+
     def _validate(self, samples: np.ndarray) -> Metrics:
         if not len(samples):
             return {}
-        with self.validation_feed.steps([(0, samples)]) as next_batches:
+        with self.validation_feed.steps([(0, samples, self.stage.depth)]) as next_batches:
             return {"validation": self.trainer.validate(next_batches())}
 
     def _validate_before_training(self, samples: np.ndarray) -> None:

@@ -11,7 +11,9 @@ from draftsmith.recipe import TrainSection
 from draftsmith.train.reducer import Reducer
 from draftsmith.train.world import World
 
-BETAS, MUON_MOMENTUM, WSD_DECAY_SHARE = (0.9, 0.95), 0.95, 0.2
+BETAS, WSD_DECAY_SHARE = (0.9, 0.95), 0.2
+MOST_INPUT_SCALE = 100
+GAIN_LR = 3  # beside Muon, of norms' weights: they are far larger than a matrix's entries
 
 
 def learning_rate(step: int, steps: int, section: TrainSection) -> float:
@@ -26,6 +28,11 @@ def learning_rate(step: int, steps: int, section: TrainSection) -> float:
     return peak * (
         left if section.lr_decay == "linear" else min(1.0, (steps - step) / (WSD_DECAY_SHARE * steps))
     )
+
+
+def muon_momentum(updates: Tensor) -> Tensor:
+    """From 0.8 to 0.95 over 750 updates, since early gradients go stale within a few."""
+    return (1 - 1 / (5 + updates / 50)).clamp(max=0.95)
 
 
 class Optimizer:
@@ -74,8 +81,8 @@ class Optimizer:
         norm = self.shards.add_up(squares).sqrt() / weight
         divisor, is_sound = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
         self.adam.grad_scale, self.adam.found_inf = divisor, (~is_sound).float()
-        for group in self.adam.param_groups:
-            group["lr"] = lr
+        matrices, vectors = self.adam.param_groups
+        matrices["lr"], vectors["lr"] = lr, lr * (GAIN_LR if self.momenta else 1)
         self.adam.step()
         self._step_muon(divisor, is_sound, lr)
         torch._foreach_zero_(gradients)
@@ -84,17 +91,19 @@ class Optimizer:
 
     def _step_muon(self, divisor: Tensor, is_sound: Tensor, lr: float) -> None:
         """Orthogonalising needs a whole matrix, so the ranks take one each in turn."""
+        beta = muon_momentum(self.adam.state[self.masters[self._adam_names[0]]]["step"])
         names = sorted(self.momenta, key=lambda name: self.weights[name].numel())
         for first in range(0, len(names), self.shards.size):
             turn = names[first : first + self.shards.size]
             for name in turn:  # the working weight is free to hold the update until `publish`
                 momentum, weight = self.momenta[name], self.weights[name]
                 gradient = torch.where(is_sound, self.shards.own(gradient_buffer(weight)) / divisor, momentum)
-                momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
-                self.shards.own(weight).copy_(gradient.lerp_(momentum, MUON_MOMENTUM))
+                momentum.lerp_(gradient, 1 - beta)
+                self.shards.own(weight).copy_(gradient.lerp_(momentum, beta))
                 self.shards.share_rows(weight)
             for name in turn[self.shards.rank : self.shards.rank + 1]:
-                self.weights[name].copy_(orthogonalise(self.weights[name]))
+                shape_update = orthogonalise_for_uneven_inputs if name == "fc.weight" else orthogonalise
+                self.weights[name].copy_(shape_update(self.weights[name]))
             for owner, name in enumerate(turn):
                 master, update = self.masters[name], self.weights[name]
                 self.shards.broadcast(update, owner)
@@ -132,6 +141,14 @@ class Optimizer:
 
     def own_rows(self, key: str) -> slice:
         return self.shards.own_rows(len(self.weights[key.partition("/")[0]]))
+
+
+def orthogonalise_for_uneven_inputs(gradient: Tensor) -> Tensor:
+    """The update that Muon would make if all inputs were of one size. A target's layers and channels differ
+    by orders of magnitude, and a column's gradient is as large as its input."""
+    sizes = gradient.norm(dim=0).float()
+    scales = (sizes.square().mean().sqrt() / sizes.clamp(min=1e-20)).clamp(max=MOST_INPUT_SCALE).to(gradient)
+    return orthogonalise(gradient * scales) * scales
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

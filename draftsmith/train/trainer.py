@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
+from draftsmith.data.pack import to_device
 from draftsmith.errors import UserError
 from draftsmith.models import meter
 from draftsmith.models.algorithms import ALGORITHMS
@@ -39,6 +41,11 @@ class Trainer:
         meter.read()
         prefer_flash(section.attention == "flash")
         set_compilation(world.device.type == "cuda")
+
+    def narrow_head(self, rows: np.ndarray | None) -> None:
+        """Train and validate on these rows of the head from now on, or on all."""
+        index = None if rows is None else to_device(rows, self.world.device)
+        self.scorer = Scorer(self.draft, self.scorer.objective, self.scorer.group, index)
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
         totals = self._new_totals()
@@ -134,7 +141,7 @@ def _quality(totals: Totals) -> Metrics:
 
 def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> Tiling:
     """The recipe's sizes, else the usual ones for the device."""
-    tile_bytes, chunk_logits = (2 << 30, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
+    tile_bytes, chunk_logits = (min(config.layers, 2) << 31, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
     row_values = config.layers * (10 * config.width + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,

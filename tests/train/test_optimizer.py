@@ -5,27 +5,29 @@ import torch
 from torch import nn
 
 from draftsmith.recipe import TrainSection
-from draftsmith.train.optimizer import Optimizer, learning_rate
+from draftsmith.train.optimizer import Optimizer, learning_rate, muon_momentum
 from draftsmith.train.world import World
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_updates_equal_torchs_own_with_normalising_clipping_and_a_skipped_step(kind):
     torch.manual_seed(0)
-    model = nn.ModuleDict({"fc": nn.Linear(24, 16), "head": nn.Linear(16, 8)})
+    model = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(24, 16)), "head": nn.Linear(16, 8)})
     reference, start = copy.deepcopy(model), copy.deepcopy(model)
     section = TrainSection(optimizer=kind, weight_decay=0.1, clip=2)
     optimizer = Optimizer(model, torch.float32, section, World(device=torch.device("cpu")))
     adam = {"lr": 0.01, "betas": (0.9, 0.95)}
+    gains = {"lr": 0.03} if kind == "muon" else {}
     muon = {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw"}
     references = [
-        torch.optim.AdamW([reference.fc.bias, reference.head.bias], weight_decay=0, **adam),
+        torch.optim.AdamW([reference.layers[0].bias, reference.head.bias], weight_decay=0, **adam | gains),
         torch.optim.AdamW([reference.head.weight], weight_decay=0.1, **adam),
-        torch.optim.Muon([reference.fc.weight], weight_decay=0.1, **muon)
+        torch.optim.Muon([reference.layers[0].weight], weight_decay=0.1, **muon)
         if kind == "muon"
-        else torch.optim.AdamW([reference.fc.weight], weight_decay=0.1, **adam),
+        else torch.optim.AdamW([reference.layers[0].weight], weight_decay=0.1, **adam),
     ]
-    for scale in (0.01, 10, torch.nan, 0.3):
+    for scale, momentum in [(0.01, 0.8008), (10, 0.8016), (torch.nan, None), (0.3, 0.8024)]:
+        references[-1].param_groups[0]["momentum"] = momentum
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             theirs.grad = torch.randn_like(theirs) * scale
             ours.grad += 7 * theirs.grad
@@ -37,8 +39,30 @@ def test_updates_equal_torchs_own_with_normalising_clipping_and_a_skipped_step(k
     for ours, theirs, first in zip(
         model.parameters(), reference.parameters(), start.parameters(), strict=True
     ):
-        tolerance = 0.03 if kind == "muon" and ours is model.fc.weight else 1e-4  # torch's runs in bf16
+        tolerance = (
+            0.03 if kind == "muon" and ours is model.layers[0].weight else 1e-4
+        )  # torch's runs in bf16
         assert (ours - theirs).norm() < tolerance * (theirs - first).norm()
+
+
+def test_muons_momentum_rises_to_its_usual_value():
+    assert muon_momentum(torch.tensor([0, 250, 750, 10**6])).tolist() == pytest.approx([0.8, 0.9, 0.95, 0.95])
+
+
+def test_the_update_of_fc_changes_its_output_alike_however_uneven_its_inputs():
+    torch.manual_seed(0)
+    inputs, errors, sizes = torch.randn(256, 24), torch.randn(256, 16), torch.logspace(0, 2, 24)
+
+    def change(inputs):
+        model = nn.ModuleDict({"fc": nn.Linear(24, 16)})
+        section = TrainSection(weight_decay=0, clip=1e9)
+        optimizer = Optimizer(model, torch.float32, section, World(device=torch.device("cpu")))
+        before = model.fc.weight.detach().clone()
+        model.fc.weight.grad += errors.t() @ inputs
+        optimizer.step(torch.tensor(1.0), 0.01)
+        return (inputs @ (model.fc.weight - before).t()).flatten()
+
+    assert torch.cosine_similarity(change(inputs), change(inputs * sizes), dim=0) > 0.999
 
 
 def test_updates_too_small_for_bf16_add_up_in_the_masters():

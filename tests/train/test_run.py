@@ -62,8 +62,8 @@ def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recip
     assert result["acceptance_length"] > 2 and result["target_passes"] < 0.6 * result["tokens"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_exports_and_decodes(family, recipe_file, tmp_path, capsys):
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "granite", "qwen3_5_moe"])
+def test_each_rarer_family_trains_exports_and_decodes(family, recipe_file, tmp_path, capsys):
     target = save_family(family, tmp_path / "target")
     algorithm = list(ALGORITHMS)[list(FAMILIES).index(family) % len(ALGORITHMS)]
     draft = train(

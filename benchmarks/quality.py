@@ -1,0 +1,202 @@
+"""Acceptance length against training time: the peers' default recipes, and ours in half their time.
+
+python -m benchmarks.quality RECIPE ALGORITHM --prompts FILE [--prompts FILE ...]
+
+RECIPE names the target and regenerated data, as configs/smollm2-135m-quality.yaml does. Its features are
+cached first. Each recipe tries three learning rates on the validation chats. The better peer and ours then
+run two more seeds, and decode the prompts. Finished runs are kept in the recipe's output_dir.
+"""
+
+import argparse
+import json
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.measuring import IS_GPU, print_row, start_table
+from draftsmith.data.corpus import Corpus, prepare
+from draftsmith.data.template import load_template
+from draftsmith.engines.backends import open_source
+from draftsmith.engines.source import FeatureSource
+from draftsmith.engines.target import load_target
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.run import EvalOptions, evaluate
+from draftsmith.models import start
+from draftsmith.models.algorithms import build
+from draftsmith.models.resolve import resolve_objective
+from draftsmith.recipe_file import load_recipe
+from draftsmith.spec import CaptureSpec, default_device
+from draftsmith.train import optimizer, ramp
+from draftsmith.train.capture import capture
+from draftsmith.train.describe import Job, describe
+from draftsmith.train.feed import Feed
+from draftsmith.train.trainer import Trainer
+from draftsmith.train.world import World
+
+TICKS = 1000  # schedules follow the clock in this many parts, so every recipe gets exactly its time
+CURVE_POINTS, VALIDATION_ANCHORS = 4, 48
+clock = time.perf_counter if IS_GPU else time.process_time
+
+
+@dataclass(frozen=True)
+class Contender:
+    rates: tuple[float, ...]
+    keys: str = ""
+    config: dict = field(default_factory=dict)
+    depth: int | None = None  # in training, if not the draft's
+
+
+SHAPES = {
+    "eagle3": "draft.algorithm=eagle3 draft.depth=7 draft.vocab_size=8192",
+    "dflash": "draft.algorithm=dflash draft.depth=7 draft.layers=2 train.anchors=32",
+}
+ADAMW = "train.optimizer=adamw train.lr_decay=cosine train.weight_decay=0"
+MUON_RATES, ADAMW_RATES = (2.5e-3, 4.4e-3, 8e-3), (5e-4, 1e-3, 2e-3)
+CONTENDERS = {
+    "eagle3": {
+        "Draftsmith": Contender(MUON_RATES),
+        "speculators": Contender(
+            MUON_RATES,
+            "loss.decay=1 draft.fc_norm=false",
+            {"norm_before_fc": True, "norm_before_residual": True},
+            3,
+        ),
+        "SpecForge": Contender(
+            ADAMW_RATES,
+            f"{ADAMW} train.warmup=0.015 train.clip=0.5 draft.train_head=true",
+            {"fc_norm": False, "norm_output": False},
+        ),
+    },
+    "dflash": {
+        "Draftsmith": Contender(MUON_RATES),
+        "speculators": Contender(MUON_RATES, "loss.terms.ce=1 loss.weighting=dpace"),
+        "SpecForge": Contender(ADAMW_RATES, f"{ADAMW} loss.terms.ce=1 loss.decay=0.78"),
+    },
+}
+
+
+def as_a_peer() -> ExitStack:
+    """Turns off what recipes cannot: the quiet start, and our changes to Muon."""
+    stack = ExitStack()
+    stack.enter_context(patch.object(start, "_quieten"))
+    stack.enter_context(patch.object(optimizer, "muon_momentum", lambda updates: 0.95))
+    stack.enter_context(patch.object(optimizer, "GAIN_LR", 1))
+    stack.enter_context(patch.object(optimizer, "orthogonalise_for_uneven_inputs", optimizer.orthogonalise))
+    return stack
+
+
+def train_for(
+    seconds: float, job: Job, stages: list[ramp.Stage], corpus: Corpus, source: FeatureSource, points: int
+) -> tuple[dict, Trainer]:
+    section, world, (schedule, _) = job.recipe.train, World(), job.schedule(corpus)
+    counts = corpus.token_counts(job.config.vocab_size)
+    draft = start.start_draft(job.config, source.teacher, lambda: counts, None, section.seed)
+    if job.config.own_head:
+        draft.lm_head.requires_grad_(job.recipe.draft.train_head)
+    trainer = Trainer(draft, resolve_objective(job.recipe.loss, job.config.algorithm), section, world)
+    feed = Feed(corpus, source, trainer.scorer.needs_teacher, trainer.tiling, section, world, "train")
+    tiling, same_anchors = (
+        replace(trainer.tiling, anchors=VALIDATION_ANCHORS),
+        section.model_copy(update={"seed": 0}),
+    )
+    held_out = Feed(corpus, source, True, tiling, same_anchors, world, "validation")
+    spent, step, is_narrow, curve = 0.0, 0, False, []
+    while spent < seconds:
+        began, tick = clock(), int(TICKS * spent / seconds)
+        stage = stages[tick]
+        if stage.is_narrow != is_narrow:
+            is_narrow = stage.is_narrow
+            trainer.narrow_head(ramp.narrow_rows(draft, lambda: counts) if is_narrow else None)
+        with feed.steps([(schedule.epoch(step), schedule[step], stage.depth)]) as next_batches:
+            trainer.step(next_batches(), optimizer.learning_rate(tick, TICKS, section))
+        trainer.metrics()
+        spent, step = spent + clock() - began, step + 1
+        if spent >= seconds * (len(curve) + 1) / points:
+            depth = job.config.depth if stage == stages[-1] else stage.depth
+            with held_out.steps([(0, corpus.validation, depth)]) as next_batches:
+                curve.append(round(trainer.validate(next_batches())["acceptance_length"], 3))
+    return {"steps": step, "curve": curve}, trainer
+
+
+class Study:
+    def __init__(self, arguments: argparse.Namespace, corpus: Corpus, source: FeatureSource) -> None:
+        self.arguments, self.corpus, self.source = arguments, corpus, source
+        self.contenders = CONTENDERS[arguments.algorithm]
+
+    def job(self, name: str, lr: float, seed: int) -> Job:
+        contender = self.contenders[name]
+        keys = f"{SHAPES[self.arguments.algorithm]} {contender.keys} train.lr={lr} train.seed={seed}"
+        job = describe(load_recipe(self.arguments.recipe, keys.split()))
+        return replace(job, config=replace(job.config, **contender.config))
+
+    def run(self, name: str, lr: float, seed: int) -> dict:
+        job, is_ours = self.job(name, lr, seed), name == "Draftsmith"
+        seconds = self.arguments.seconds / (2 if is_ours else 1)
+        path = job.recipe.output_dir / f"{job.config.algorithm}-{name}-{seconds:g}-{lr}-{seed}.json"
+        if not path.exists():
+            ramp_ticks, depth = TICKS * ramp.MOST_SHARE * is_ours, self.contenders[name].depth
+            stages = [ramp.stage_at(tick, ramp_ticks, depth or job.config.depth) for tick in range(TICKS)]
+            with ExitStack() if is_ours else as_a_peer():
+                points = CURVE_POINTS if seed else 1
+                result, trainer = train_for(seconds, job, stages, self.corpus, self.source, points)
+            save_file(trainer.draft.state_dict(), path.with_suffix(".safetensors"))
+            path.write_text(json.dumps({"seconds": seconds} | result))
+        result = json.loads(path.read_text())
+        print_row(name, lr, seed, seconds, result["steps"], " ".join(map(str, result["curve"])))
+        return result | {"name": name, "lr": lr, "seed": seed, "weights": path.with_suffix(".safetensors")}
+
+    def tuned(self, name: str) -> dict:
+        return max((self.run(name, lr, 0) for lr in self.contenders[name].rates), key=final_length)
+
+    def decode(self, runs: list[dict]) -> None:
+        section = load_recipe(self.arguments.recipe).target.model_copy(update={"dtype": "float32"})
+        target, template = load_target(section, default_device()), load_template(section, None, None)
+        options = EvalOptions(max_new_tokens=self.arguments.max_new_tokens, baseline=False)
+        start_table(self.arguments.algorithm, "Recipe", "Seed", "Seconds", *self.arguments.prompts, "All")
+        for run in runs:
+            draft = build(self.job(run["name"], run["lr"], run["seed"]).config, target.teacher)
+            draft.to(target.device).load_state_dict(load_file(run["weights"]))
+            results = [
+                evaluate(target, draft, template, read_prompts([each]), options)
+                for each in self.arguments.prompts
+            ]
+            pooled = 1 + sum(each["accepted_tokens"] for each in results) / sum(
+                each["rounds"] for each in results
+            )
+            lengths = [f"{value:.3f}" for value in (*(each["acceptance_length"] for each in results), pooled)]
+            print_row(run["name"], run["seed"], run["seconds"], *lengths)
+
+
+def final_length(run: dict) -> float:
+    return run["curve"][-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("algorithm", choices=SHAPES)
+    parser.add_argument("--prompts", action="append", required=True)
+    parser.add_argument("--seconds", type=float, default=200, help="of a peer's run")
+    parser.add_argument("--max-new-tokens", type=int, default=96)
+    arguments = parser.parse_args()
+    capture(load_recipe(arguments.recipe))
+    job = describe(load_recipe(arguments.recipe, ["engine.backend=cache"]))
+    job.recipe.output_dir.mkdir(parents=True, exist_ok=True)
+    corpus, spec = prepare(job.recipe), CaptureSpec(job.target, job.config.aux_layers)
+    with open_source(job.recipe, spec, corpus, default_device(), True) as source:
+        study = Study(arguments, corpus, source)
+        start_table(arguments.algorithm, "Recipe", "Rate", "Seed", "Seconds", "Steps", "Validation")
+        ours, *peers = map(study.tuned, study.contenders)
+        finalists = [max(peers, key=final_length), ours]
+        runs = [study.run(best["name"], best["lr"], seed) for seed in (1, 2) for best in finalists]
+    print()
+    with torch.no_grad():
+        study.decode(runs)
+
+
+if __name__ == "__main__":
+    main()
