@@ -15,10 +15,9 @@ $(BIN)/draftsmith: pyproject.toml
 	touch $@
 
 quickstart: $(BIN)/draftsmith
-	$(BIN)/draftsmith regenerate $(EXAMPLES)/quickstart.yaml data.train=$(EXAMPLES)/prompts.jsonl
 	$(BIN)/draftsmith train $(EXAMPLES)/quickstart.yaml data.train=$(EXAMPLES)/prompts.jsonl
-	$(BIN)/draftsmith eval --target HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/quickstart/draft \
-		--prompts $(EXAMPLES)/test-prompts.jsonl --max-new-tokens 64 --dtype float32
+	$(BIN)/draftsmith eval $(EXAMPLES)/quickstart.yaml --prompts $(EXAMPLES)/test-prompts.jsonl \
+		--max-new-tokens 64 --dtype float32
 
 test: $(BIN)/draftsmith
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

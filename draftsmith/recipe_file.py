@@ -143,6 +143,8 @@ def _explain(problem: Any) -> str:
         example = next(name for name, _ in recipe_keys() if name.startswith(f"{key}."))
         return f"{key} is a section with keys such as {example}, not the value {problem['input']!r}."
     message = f"{key}: {problem['msg']}, not {problem['input']!r}."
+    if problem["type"] == "list_type" and isinstance(problem["input"], str):
+        message += f" Write it as [{problem['input']}]."
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
         for nearest in difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1):

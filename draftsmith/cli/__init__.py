@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -15,15 +17,27 @@ ANY_RANK_LOGGERS = ("draftsmith.engines.serving", "draftsmith.engines.regenerate
 
 app = typer.Typer(
     help="Train speculative-decoding drafts that vLLM and SGLang serve.",
+    epilog="To begin: draftsmith example demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (example, train, plan, prepare, regenerate, capture, convert):
-    app.command()(command)
-app.command("eval")(evaluate)
-app.command()(bench)
+for command in (example, train, evaluate, bench, plan, prepare, regenerate, capture, convert):
+    app.command("eval" if command is evaluate else None, short_help=command.__doc__)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(version("draftsmith"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 class _LogHandler(logging.Handler):

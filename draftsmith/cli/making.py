@@ -1,5 +1,6 @@
 """The commands that make a draft, or what it is trained on."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,8 @@ from draftsmith.cli.shared import AsJson, Overrides, TrustCode, print_json, read
 from draftsmith.errors import UserError, printable
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+
+logger = logging.getLogger(__name__)
 
 
 def example(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) -> None:
@@ -24,8 +27,11 @@ def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Train a draft, or resume, and export it ready to serve."""
     loaded = read_recipe(recipe, overrides)
     from draftsmith import run
+    from draftsmith.recipe_file import RUN_RECIPE
 
-    run.train(loaded)
+    own_recipe = shlex.quote(str(run.train(loaded).with_name(RUN_RECIPE)))  # it has the overrides too
+    logger.info("To measure acceptance here: draftsmith eval %s", own_recipe)
+    logger.info("To measure the speed-up in vLLM or SGLang: draftsmith bench %s", own_recipe)
 
 
 def plan(

@@ -11,7 +11,7 @@ from draftsmith.cli.shared import AsJson, Overrides, TrustCode, print_json, read
 from draftsmith.errors import printable
 
 RunRecipe = Annotated[
-    Path | None, typer.Argument(metavar="[RECIPE]", help="In place of --target, --draft and --prompts.")
+    Path | None, typer.Argument(metavar="RECIPE", help="In place of --target, --draft and --prompts.")
 ]
 MeasuredTarget = Annotated[str | None, typer.Option(help="Hub id or folder of the target model.")]
 MeasuredDraft = Annotated[str | None, typer.Option(help="Hub id or folder of a draft.")]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from draftsmith.recipe import Recipe
 
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, such as train.lr=1e-4.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that ships with the target.")]

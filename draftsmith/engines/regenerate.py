@@ -45,6 +45,7 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     with open_regenerated(path, job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
         if first := next(turns, None):
+            progress_logger.info("Regenerating the answers of %d chats with the target.", total)
             console = Console(stderr=True)
             with (
                 open_answerer(recipe, job.tokeniser, target) as answerer,
@@ -67,9 +68,8 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     if stale:
         logger.info("%d chats that are no longer in the data have moved to %s.", stale, file.unused_path)
     if counts["generated"]:
-        logger.info(
-            "%s holds %d chats. %d new answers were cut at the token limit.", path, rows, counts["cut"]
-        )
+        cut = f" {counts['cut']} new answers were cut at regenerate.max_new_tokens or data.max_length."
+        logger.info("%s holds %d chats.%s", path, rows, cut if counts["cut"] else "")
     reasons = {"dropped": dict(job.dropped), "shortened": dict(job.shortened)}
     return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
 

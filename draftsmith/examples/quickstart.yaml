@@ -2,7 +2,7 @@
 # Run from this folder:
 #
 #     draftsmith train quickstart.yaml
-#     draftsmith eval quickstart.yaml --prompts test-prompts.jsonl
+#     draftsmith eval quickstart.yaml --prompts test-prompts.jsonl --max-new-tokens 64
 
 target: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 draft: {algorithm: eagle3, depth: 3, vocab_size: 2048}

@@ -35,7 +35,7 @@ def _mooncake() -> str:
     try:
         import_mooncake()
     except UserError as error:
-        return str(error)
+        return f"absent, and needed only to stream states from an engine. {error}"
     return "loads"
 
 

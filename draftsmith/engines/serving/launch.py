@@ -37,7 +37,8 @@ def find_engine(section: EngineSection, python_setting: str = "engine.python") -
             return engine
     raise UserError(
         f"{python} has no {' or '.join(ENGINE_NAMES[engine] for engine in wanted)}. Set {python_setting} to "
-        "the interpreter of an environment that has, or give the URL of a running server."
+        f"the interpreter of an environment that has, or install one with `pip install {wanted[0]}`, "
+        "or give the URL of a running server."
     )
 
 
