@@ -53,7 +53,7 @@ def test_a_shallow_step_is_that_of_a_shallow_draft(variant, depth):
         cases.slow(shallow, objective, *batch),
     )
     assert result[0].loss.item() == pytest.approx(reference[0], rel=1e-5)
-    for name, gradient in reference[1].items():
+    for name, gradient in reference[2].items():
         ours = result[1].get(name, torch.zeros_like(gradient))
         torch.testing.assert_close(ours.double(), gradient, rtol=1e-3, atol=1e-4)
 

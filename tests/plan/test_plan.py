@@ -110,7 +110,7 @@ def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):
 
 def test_a_config_alone_is_enough_for_every_algorithm(plan):
     for algorithm, slots in {"eagle3": 4, "dflash": 6, "dflash2": 6, "dspark": 6}.items():
-        result = plan(f"draft.algorithm={algorithm}", "--gpus=8")
+        result = plan(f"draft.algorithm={algorithm}", "draft.train_head=true", "--gpus=8")
         assert result["fits"] and result["feature_bytes_per_token"] == slots * 4096 * 2
         assert result["memory"]["weights"] == 2 * result["draft_parameters"]
         assert result["memory"]["masters"] == pytest.approx(4 * result["draft_parameters"] / 8, rel=1e-3)
@@ -157,7 +157,10 @@ def test_a_cache_is_announced_and_checked_against_the_disk(plan):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["--gpu-memory=32", "train.tile_rows=500000", "train.chunk_rows=500000"], "chunk_rows"),
+        (
+            ["--gpu-memory=30", "draft.train_head=true", "train.tile_rows=500000", "train.chunk_rows=500000"],
+            "chunk_rows",
+        ),
         (
             ["--gpus=8", "--gpu-memory=32", "draft.algorithm=dflash", "parallel.shards=1"],
             "parallel.shards=null",
@@ -196,10 +199,12 @@ def test_deepseek_v3_on_64_gpus(plan, configs):
 
 def test_open_sizes_shrink_to_fit_and_given_ones_stay(plan, recipe_file):
     def estimate(gib, *overrides):
-        return estimate_training_memory(recipe_with(recipe_file, *overrides), Machine(1, gib * GIB))
+        return estimate_training_memory(
+            recipe_with(recipe_file, "draft.train_head=true", *overrides), Machine(1, gib * GIB)
+        )
 
-    roomy, tight, given = estimate(79), estimate(29), estimate(29, "train.tile_rows=4000")
-    assert tight.peak <= 0.9 * 29 * GIB < roomy.peak and tight.resident == roomy.resident
+    roomy, tight, given = estimate(79), estimate(28), estimate(28, "train.tile_rows=4000")
+    assert tight.peak <= 0.9 * 28 * GIB < roomy.peak and tight.resident == roomy.resident
     assert tight.sizes["tile_rows"] < roomy.sizes["tile_rows"] and given.sizes["tile_rows"] == 4000
     assert f"train.tile_rows={tight.sizes['tile_rows']}" in format_memory(tight)
 
