@@ -8,5 +8,5 @@ target: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 draft: {algorithm: eagle3, depth: 3, vocab_size: 2048}
 data: {train: prompts.jsonl, regenerate: true}
 regenerate: {max_new_tokens: 64}
-train: {epochs: 3, tokens_per_step: 1024, optimizer: muon, lr: 3e-3}
+train: {epochs: 3, tokens_per_step: 1024}
 output_dir: runs/quickstart

@@ -74,6 +74,8 @@ class Loop:
             draft = self.trainer.draft
             counts = partial(self.feed.corpus.token_counts, draft.config.vocab_size)
             self.trainer.narrow_head(narrow_rows(draft, counts) if stage.is_narrow else None)
+        if stage.depth != self.stage.depth:
+            logger.info("Training %d of the draft's %d positions.", stage.depth, self.trainer.tiling.depth)
         self.stage = stage
 
     def _validate(self, samples: np.ndarray) -> Metrics:
