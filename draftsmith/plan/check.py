@@ -69,11 +69,11 @@ def _check_disk(job: Job, estimate: MemoryEstimate, world: World) -> None:
 
 def log_peak(estimate: MemoryEstimate, device: torch.device) -> None:
     if device.type == "cuda":
-        actual = f"and was {describe_size(torch.cuda.max_memory_allocated())}"
+        actual = f"{describe_size(torch.cuda.max_memory_allocated())} measured"
     else:
         held = describe_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
         actual = f"and the whole process held {held}"
-    logger.info("The peak memory of tensors was estimated at %s, %s.", describe_size(estimate.peak), actual)
+    logger.info("Peak memory of tensors: %s estimated, %s.", describe_size(estimate.peak), actual)
 
 
 def explain_out_of_memory(estimate: MemoryEstimate | None, longest: int) -> str:
