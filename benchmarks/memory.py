@@ -38,7 +38,7 @@ SHAPES = {
     "vocabulary": (64, 24576, 128, {"tie_word_embeddings": True}, {"pack_tokens": 256, "chunk_rows": 210}),
     "long": (64, 1024, 1536, {}, {"pack_tokens": 1536, "tile_rows": 1680, "anchors": 300}),
     "experts": (128, 2048, 256, EXPERTS, {"pack_tokens": 512, "tile_rows": 630, "precision": "fp32"}),
-    "muon": (192, 4096, 192, {}, {"pack_tokens": 384, "tile_rows": 525, "optimizer": "muon"}),
+    "adamw": (192, 4096, 192, {}, {"pack_tokens": 384, "tile_rows": 525, "optimizer": "adamw"}),
     "untiled": (96, 3072, 160, {}, {"pack_tokens": 480, "precision": "fp32"}),
     "short": (160, 6144, 48, {}, {"pack_tokens": 700, "tokens_per_step": 200, "precision": "fp32"}),
     "fp8": (

@@ -12,6 +12,7 @@ from draftsmith.data.corpus import Corpus, prepare
 from draftsmith.data.show import describe_dropped
 from draftsmith.engines.backends import open_source
 from draftsmith.engines.regenerate import regenerate
+from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.errors import UserError
 from draftsmith.models import advice, formats
 from draftsmith.models.algorithms import build_empty
@@ -22,7 +23,7 @@ from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.scoring import needs_teacher
 from draftsmith.models.start import start_draft
 from draftsmith.plan.check import check_memory, explain_out_of_memory, fit_to_device, log_peak
-from draftsmith.plan.machine import Machine
+from draftsmith.plan.machine import Machine, is_streamed
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe import Recipe
 from draftsmith.recipe_file import write_run_recipe
@@ -51,7 +52,7 @@ def train(recipe: Recipe) -> Path:
         report.check_folder(recipe.output_dir)
         # Before the ranks join, so that no collective times out however long this takes.
         if recipe.data.regenerate:
-            check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())  # before the wait
+            _check_before_the_wait(job)
             regenerate(recipe)
         corpus = prepare(recipe)
         for line in describe_dropped(corpus.summary):
@@ -68,6 +69,12 @@ def train(recipe: Recipe) -> Path:
             if estimate:
                 log_peak(estimate, world.device)
     return recipe.output_dir / "draft"
+
+
+def _check_before_the_wait(job: Job) -> None:
+    check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())
+    if is_streamed(job.recipe):
+        import_mooncake()
 
 
 def _train(job: Job, corpus: Corpus, world: World) -> None:
@@ -96,13 +103,12 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     spec = CaptureSpec(job.target, job.config.aux_layers)
     with open_source(recipe, spec, corpus, world.device, needs_final) as source:
         draft = _start(job, source.teacher, corpus)
-        untrained = draft.state_dict(keep_vars=True).items()
-        frozen = {name: tensor.detach().cpu() for name, tensor in untrained if not tensor.requires_grad}
+        untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
         trainer = Trainer(draft, objective, section, world)
         if start:
             checkpoints.restore(start, trainer.optimizer)
         logger.info(
-            "Training %s, %.1fM parameters, from step %d to %d. An epoch is %s tokens in %d steps.",
+            "Training %s, %.1fM parameters, from step %d to %d. An epoch of %s tokens ends at step %d.",
             job.config.algorithm,
             sum(weight.numel() for weight in trainer.optimizer.weights.values()) / 1e6,
             *(start, steps, f"{schedule.tokens:,}", schedule.steps_per_epoch),
@@ -112,8 +118,9 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
         with Tracker(recipe, start, steps, world.is_first).open() as tracker:
             Loop(trainer, schedule, feed, validation_feed, checkpoints, tracker, recipe).run(start, steps)
 
-    tensors = frozen | trainer.optimizer.whole_masters()
+    masters = trainer.optimizer.whole_masters()
     if world.is_first:
+        tensors = {name: tensor.cpu() for name, tensor in (draft.state_dict() | masters | untouched).items()}
         _export(job, draft.config, tensors, steps, schedule.tokens)
 
 

@@ -9,7 +9,7 @@ from benchmarks.memory import compare
     ("algorithm", "shape"),
     [
         ("eagle3", "long"),
-        ("dflash", "muon"),
+        ("dflash", "adamw"),
         ("dflash2", "narrow"),
         ("dspark", "experts"),
     ],

@@ -19,7 +19,7 @@ from draftsmith.run import train
 from draftsmith.train import checkpoints
 from draftsmith.train.trainer import Trainer
 from tests import tiny
-from tests.families import FAMILIES, save_family
+from tests.families import save_family
 from tests.train.helpers import masters_of, metrics_of, recipe_with, write_chats
 
 
@@ -62,10 +62,11 @@ def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recip
     assert result["acceptance_length"] > 2 and result["target_passes"] < 0.6 * result["tokens"]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2", "granite", "qwen3_5_moe"])
-def test_each_rarer_family_trains_exports_and_decodes(family, recipe_file, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("family", "algorithm"), list(zip(["gemma2", "gpt2", "granite", "qwen3_5_moe"], ALGORITHMS, strict=True))
+)
+def test_each_rarer_family_trains_exports_and_decodes(family, algorithm, recipe_file, tmp_path, capsys):
     target = save_family(family, tmp_path / "target")
-    algorithm = list(ALGORITHMS)[list(FAMILIES).index(family) % len(ALGORITHMS)]
     draft = train(
         recipe_with(
             recipe_file, f"target.model={target}", f"draft.algorithm={algorithm}", "train.max_steps=1"
