@@ -9,9 +9,12 @@ run two more seeds, and decode the prompts. Finished runs are kept in the recipe
 
 import argparse
 import json
+import statistics
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from unittest.mock import patch
 
 import torch
@@ -19,17 +22,21 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.measuring import IS_GPU, print_row, start_table
 from draftsmith.data.corpus import Corpus, prepare
-from draftsmith.data.template import load_template
+from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.engines.backends import open_source
+from draftsmith.engines.conversation import Conversation, outline
+from draftsmith.engines.generate import generate
+from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.source import FeatureSource
-from draftsmith.engines.target import load_target
+from draftsmith.engines.target import Target, load_target
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions, evaluate
 from draftsmith.models import start
 from draftsmith.models.algorithms import build
+from draftsmith.models.draft import Draft
 from draftsmith.models.resolve import resolve_objective
 from draftsmith.recipe_file import load_recipe
 from draftsmith.spec import CaptureSpec, default_device
+from draftsmith.teacher import argmax
 from draftsmith.train import optimizer, ramp
 from draftsmith.train.capture import capture
 from draftsmith.train.describe import Job, describe
@@ -38,7 +45,7 @@ from draftsmith.train.trainer import Trainer
 from draftsmith.train.world import World
 
 TICKS = 1000  # schedules follow the clock in this many parts, so every recipe gets exactly its time
-CURVE_POINTS, VALIDATION_ANCHORS = 4, 48
+CURVE_POINTS, VALIDATION_ANCHORS, NEW_TOKENS = 4, 48, 128
 clock = time.perf_counter if IS_GPU else time.process_time
 
 
@@ -153,22 +160,44 @@ class Study:
         return max((self.run(name, lr, 0) for lr in self.contenders[name].rates), key=final_length)
 
     def decode(self, runs: list[dict]) -> None:
-        section = load_recipe(self.arguments.recipe).target.model_copy(update={"dtype": "float32"})
+        section = load_recipe(self.arguments.recipe).target
         target, template = load_target(section, default_device()), load_template(section, None, None)
-        options = EvalOptions(max_new_tokens=self.arguments.max_new_tokens, baseline=False)
+        layers = self.job("Draftsmith", 0, 0).config.aux_layers
+        sets = [record_answers(target, template, each, layers) for each in self.arguments.prompts]
         start_table(self.arguments.algorithm, "Recipe", "Seed", "Seconds", *self.arguments.prompts, "All")
         for run in runs:
             draft = build(self.job(run["name"], run["lr"], run["seed"]).config, target.teacher)
-            draft.to(target.device).load_state_dict(load_file(run["weights"]))
-            results = [
-                evaluate(target, draft, template, read_prompts([each]), options)
-                for each in self.arguments.prompts
+            draft.to(target.device, target.info.dtype).load_state_dict(load_file(run["weights"]))
+            rounds = [
+                [size for answer in answers for size in decode_along(draft, *answer)] for answers in sets
             ]
-            pooled = 1 + sum(each["accepted_tokens"] for each in results) / sum(
-                each["rounds"] for each in results
-            )
-            lengths = [f"{value:.3f}" for value in (*(each["acceptance_length"] for each in results), pooled)]
+            lengths = [f"{statistics.mean(each):.3f}" for each in (*rounds, list(chain(*rounds)))]
             print_row(run["name"], run["seed"], run["seconds"], *lengths)
+
+
+def record_answers(target: Target, template: ChatTemplate, source: str, layers: tuple) -> list[tuple]:
+    """Of each first turn: the prompt's length, its tokens with the greedy answer's, and their states."""
+    turns = [
+        Conversation(outline(chat), chat.tools, template, NEW_TOKENS, target.max_positions).next_turn()
+        for chat in read_prompts([source])
+    ]
+    recorded = []
+    for turn in generate(target, turns, Sampling(), template.stop_ids, len(turns)):
+        tokens = torch.tensor(turn.prompt + turn.answer, device=target.device)
+        recorded.append((len(turn.prompt), tokens, target.run(tokens[None], layers)[0][0]))
+    return recorded
+
+
+def decode_along(draft: Draft, anchor: int, tokens: torch.Tensor, aux: torch.Tensor) -> Iterator[int]:
+    """The tokens that each round of greedy decoding gains. No draft changes the target's text, so one
+    recording of it serves them all."""
+    context, seen = None, 0
+    while anchor < len(tokens) - 1:
+        context = draft.extend(context, aux[seen:anchor], tokens[seen + 1 : anchor + 1])
+        expected = tokens[anchor + 1 :][: draft.config.depth]
+        is_right = draft.propose(context, tokens[anchor], argmax)[: len(expected)] == expected
+        seen, anchor = anchor, anchor + 1 + int(is_right.cumprod(0).sum())
+        yield anchor - seen
 
 
 def final_length(run: dict) -> float:
@@ -181,7 +210,6 @@ def main() -> None:
     parser.add_argument("algorithm", choices=SHAPES)
     parser.add_argument("--prompts", action="append", required=True)
     parser.add_argument("--seconds", type=float, default=200, help="of a peer's run")
-    parser.add_argument("--max-new-tokens", type=int, default=96)
     arguments = parser.parse_args()
     capture(load_recipe(arguments.recipe))
     job = describe(load_recipe(arguments.recipe, ["engine.backend=cache"]))
