@@ -202,8 +202,8 @@ class TrainSection(Section):
     anchors: PositiveInt | None = None
     """Most draft rounds trained per sample and epoch. Unset: all for Eagle3, 512 for block drafts."""
     ramp: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of the steps that train fewer positions and tokens, at less cost. Unset: 0.875, but at most
-    64 million tokens' worth, and 0 for a warm start or under 100 steps."""
+    """Share of the steps that train fewer positions and tokens, at less cost. Unset: 0, but up to 0.875
+    for a new draft that trains from a cache."""
     optimizer: Literal["adamw", "muon"] = "muon"
     """`muon` applies to the layers' matrices, and leaves the rest to AdamW."""
     lr: NonNegativeFloat | None = None

@@ -82,7 +82,8 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     schedule, steps = job.schedule(corpus)
     section.tokens_per_step = schedule.tokens_per_step
     if section.ramp is None:
-        section.ramp = default_ramp(steps, schedule.tokens_per_step, job.loaded is not None)
+        is_cached = recipe.engine.backend == "cache"
+        section.ramp = default_ramp(steps, schedule.tokens_per_step, job.loaded is not None, is_cached)
     if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
         logger.warning(
             "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "

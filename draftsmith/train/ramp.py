@@ -19,9 +19,10 @@ class Stage(NamedTuple):
     is_narrow: bool = False
 
 
-def default_ramp(steps: int, tokens_per_step: int, is_warm_start: bool) -> float:
-    """A trained draft needs its deep positions, and a short run has no steps left to learn them in."""
-    if is_warm_start or steps < LEAST_STEPS:
+def default_ramp(steps: int, tokens_per_step: int, is_warm_start: bool, is_cached: bool) -> float:
+    """A trained draft needs its deep positions, and a short run has no steps left to learn them in. Where
+    the target runs too, shallow steps save little, and waste the states that it was paid for."""
+    if is_warm_start or not is_cached or steps < LEAST_STEPS:
         return 0.0
     return min(MOST_SHARE, round(MOST_TOKENS / (steps * tokens_per_step), 6))
 

@@ -21,10 +21,12 @@ def test_stages_deepen_and_end_with_the_whole_draft():
     assert stage_at(0, 0, 15) == stage_at(0, 0.9, 15) == (15, False)
 
 
-def test_only_a_new_draft_with_steps_to_spare_ramps_and_never_for_long():
-    assert default_ramp(1000, 4096, is_warm_start=False) == 0.875
-    assert default_ramp(1000, 4096, is_warm_start=True) == default_ramp(99, 4096, is_warm_start=False) == 0
-    assert default_ramp(100_000, 64_000, is_warm_start=False) == 0.01
+def test_only_a_new_draft_on_a_cache_with_steps_to_spare_ramps_and_never_for_long():
+    usual = {"steps": 1000, "tokens_per_step": 4096, "is_warm_start": False, "is_cached": True}
+    assert default_ramp(**usual) == 0.875
+    for change in ({"is_warm_start": True}, {"is_cached": False}, {"steps": 99}):
+        assert default_ramp(**usual | change) == 0
+    assert default_ramp(**usual | {"steps": 100_000, "tokens_per_step": 64_000}) == 0.01
 
 
 def test_shallow_tiles_hold_more_rounds_in_no_more_slots():
