@@ -1,5 +1,4 @@
 import json
-import shlex
 from dataclasses import replace
 
 import pytest
@@ -8,10 +7,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith.errors import UserError
-from draftsmith.models.formats import convert, read_draft, serve_commands, serving_problems, write_draft
+from draftsmith.models.formats import convert, read_draft, write_draft
 from draftsmith.recipe import TargetSection
 from tests import tiny
-from tests.formats.drafts import PORTABLE, SGLANG_ONLY, VARIANTS, VLLM_ONLY, make_config, make_tensors
+from tests.formats.drafts import VARIANTS, make_config, make_tensors
 from tests.formats.published import make_published, save
 
 
@@ -32,7 +31,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_export_is_faithful_and_says_who_serves_it(name, export, target, teacher):
+def test_export_is_faithful(name, export, target, teacher):
     config, folder = make_config(name, target), export(name)
     found = read_draft(str(folder), target)
     assert found.config == config
@@ -44,17 +43,6 @@ def test_export_is_faithful_and_says_who_serves_it(name, export, target, teacher
     assert config.rope.items() <= parsed.rope_parameters.items()
     assert parsed.sliding_window == max(filter(None, config.windows), default=None)
     assert json.loads((folder / "config.json").read_text())["rope_theta"] == config.rope["rope_theta"]
-
-    engines = {
-        engine for engine, only in (("vllm", VLLM_ONLY), ("sglang", SGLANG_ONLY)) if name in PORTABLE | only
-    }
-    assert serve_commands(folder, config, target).keys() == engines
-    assert {engine for engine, found in serving_problems(config, target).items() if not found} == engines
-    card = (folder / "README.md").read_text()
-    assert ("SGLang cannot serve" in card, "vllm serve" in card) == (
-        "sglang" not in engines,
-        "vllm" in engines,
-    )
 
 
 def test_vocabulary_map_holds_offsets(export):
@@ -74,26 +62,9 @@ def test_eagle3_layers_are_written_in_both_conventions(export):
     assert written["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("name", "block_size", "sglang_option"),
-    [("dflash", 8, "--speculative-num-draft-tokens 8"), ("dspark-fill-in", 7, "dspark-block-size 7")],
-)
-def test_eight_slots_with_a_silent_anchor_draft_seven(name, block_size, sglang_option, export, target):
+@pytest.mark.parametrize(("name", "block_size"), [("dflash", 8), ("dspark-fill-in", 7)])
+def test_eight_slots_with_a_silent_anchor_draft_seven(name, block_size, export):
     assert json.loads((export(name, depth=7) / "config.json").read_text())["block_size"] == block_size
-    folder = "my drafts/it's $HOME"
-    commands = serve_commands(folder, make_config(name, target, depth=7), target)
-    *_, speculation, _, host = shlex.split(commands["vllm"])
-    assert json.loads(speculation) == {"method": name[:6], "model": folder, "num_speculative_tokens": 7}
-    assert host == "127.0.0.1"
-    assert sglang_option in commands["sglang"]
-    assert {folder, host} < set(shlex.split(commands["sglang"]))
-
-
-def test_problems_that_depend_on_shape_or_target(target):
-    uneven = serving_problems(make_config("eagle3", target, heads=6), target)
-    assert all("draft.heads" in problem for (problem,) in uneven.values())
-    qwen2 = replace(target, config=AutoConfig.for_model("qwen2"))
-    assert serve_commands("draft", make_config("dflash", target), qwen2).keys() == {"vllm"}
 
 
 @pytest.mark.parametrize(
