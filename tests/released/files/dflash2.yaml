@@ -1,0 +1,15 @@
+data:
+  train: chats.jsonl
+  validation_fraction: 0.25
+draft:
+  init_from: first-draft
+output_dir: dflash2
+target:
+  dtype: float32
+  model: target
+train:
+  keep_checkpoints: 1
+  log_every: 1
+  max_steps: 8
+  precision: fp32
+  tokens_per_step: 160

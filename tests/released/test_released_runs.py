@@ -1,0 +1,111 @@
+"""What commit 510bec5 stored opens whole. `make_files.py` says how the files were made."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from draftsmith.cli import main
+from tests.report.pages import Page
+
+HERE = Path(__file__).parent
+LOSSES = json.loads((HERE / "losses.json").read_text())
+SHORT = ("--max-new-tokens=6", "--no-baseline")
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path, monkeypatch):
+    """Tests run in a copy of the files. Regenerated chats name their target by its whole path."""
+    folder = shutil.copytree(HERE / "files", tmp_path / "files").resolve()
+    chats = folder / "eagle3/regenerated.jsonl"
+    chats.write_text(chats.read_text().replace("TARGET_FOLDER", str(folder / "target")))
+    monkeypatch.chdir(folder)
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(list(arguments))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def stamps(folder, *patterns):
+    """These change if a file is added or written again, even with the same bytes."""
+    paths = [path for pattern in patterns for path in Path(folder).glob(pattern)]
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
+
+
+def answers(name):
+    return [row["messages"] for path in Path(name).glob("regenerated.jsonl") for row in read_lines(path)]
+
+
+def check_resumes(name, recipe, capsys):
+    logged, answered = read_lines(f"{name}/metrics.jsonl"), answers(name)
+    features = stamps(name, "features/*.states", "features/*.index")
+    run("train", recipe)
+
+    lines = read_lines(f"{name}/metrics.jsonl")
+    assert logged[-1]["step"] == 4 and lines[: len(logged)] == logged  # timings and all, so not trained again
+    assert [line["loss"] for line in lines] == pytest.approx(LOSSES[name]["train"], rel=1e-4)
+    assert lines[-1]["validation"]["loss"] == pytest.approx(LOSSES[name]["validation"], rel=1e-4)
+    assert stamps(name, "features/*.states", "features/*.index") == features
+    assert answers(name) == answered and "Regenerating" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["{}.yaml", "{}/recipe.yaml"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_stopped_run_resumes_to_the_same_losses(name, recipe, capsys):
+    tokens = stamps(name, "tokens/*/*.bin")
+    check_resumes(name, recipe.format(name), capsys)
+    if name != "eagle3":  # its token cache is named for regenerated chats with another path in them
+        assert tokens and stamps(name, "tokens/*/*.bin") == tokens
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_it_resumes_without_its_token_cache(name, capsys):
+    shutil.rmtree(f"{name}/tokens")
+    check_resumes(name, f"{name}.yaml", capsys)
+
+
+def test_the_feature_cache_and_the_regenerated_chats_are_complete(capsys):
+    features = stamps("dflash", "features/*.states")
+    run("capture", "dflash.yaml", "engine.backend=local")
+    assert features and stamps("dflash", "features/*.states") == features
+    capsys.readouterr()
+    run("regenerate", "eagle3.yaml", "--json")
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["resumed"], summary["generated"]) == (12, 0)
+
+
+@pytest.mark.parametrize(("name", "held_out"), [("eagle3", 3), ("dflash", 1), ("dspark", 2), ("dflash2", 3)])
+def test_an_export_is_evaluated_on_its_runs_held_out_chats(name, held_out):
+    run("eval", f"{name}.yaml", *SHORT)
+    assert json.loads(Path(f"{name}/eval.json").read_text())["answers"] == held_out
+
+
+def test_an_export_decodes_as_it_did_and_the_old_speed_up_stays_in_the_report():
+    before = json.loads(Path("finished/eval.json").read_text())
+    run("eval", "finished/recipe.yaml", *SHORT)
+    after = json.loads(Path("finished/eval.json").read_text())
+    for key in ("answers", "acceptance_length", "acceptance_per_position", "sample"):
+        assert after[key] == before[key]
+    check_speed_up_is_shown()
+
+
+def test_a_finished_run_is_left_finished_with_its_results_in_the_report():
+    logged = read_lines("finished/metrics.jsonl")
+    run("train", "finished.yaml")
+    assert read_lines("finished/metrics.jsonl") == logged
+    length = json.loads(Path("finished/eval.json").read_text())["acceptance_length"]
+    assert f"{length:.2f} tokens a round" in Page(Path("finished/report.html"))["acceptance"]
+    check_speed_up_is_shown()
+
+
+def check_speed_up_is_shown():
+    page = Page(Path("finished/report.html"))
+    for timed in json.loads(Path("finished/bench.json").read_text())["runs"]:
+        assert f"{timed['tokens_per_s']:,.1f}" in page["serving"]
+    assert "another draft" not in page["body"]
