@@ -1,0 +1,134 @@
+"""A checkpoint's tensors as ranges of bytes, in a folder or on the Hub, without loading or fetching it."""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from torch import Tensor
+from transformers.utils import cached_file, has_file
+
+from draftsmith.errors import UserError
+
+# In the order in which transformers looks for them.
+ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+Read = Callable[[int, int], bytes]  # from an offset, so many bytes
+
+
+class NoWeights(UserError):
+    """The target has a config, but no weights that can be reached from here."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+    read: Read
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+class WeightFiles:
+    def __init__(self, model: str) -> None:
+        self.model = model
+        # For a Hub id, the cache's folder of the commit that the id names now. Offline, the last one seen.
+        self.folder = Path(cached_file(model, "config.json")).parent
+        self.commit = None if Path(model).is_dir() else self.folder.name
+
+    def has(self, file: str) -> bool:
+        if (self.folder / file).is_file():
+            return True
+        return self.commit is not None and has_file(self.model, file, revision=self.commit)
+
+    def fetch(self, file: str) -> Path:
+        return Path(cached_file(self.model, file, revision=self.commit))
+
+    def entry(self, named: str | None = None) -> str:
+        """The file that holds or lists the weights. A config may have `named` it."""
+        for file in [named] if named else ENTRY_FILES:
+            if self.has(file):
+                return file
+        raise NoWeights(
+            f"The target '{self.model}' has no {named or ENTRY_FILES[0]} or other weights that can be "
+            "reached from here. Give a complete checkpoint."
+        )
+
+    def shards(self, entry: str) -> list[str]:
+        if not entry.endswith(".index.json"):
+            return [entry]
+        return sorted(set(json.loads(self.fetch(entry).read_bytes())["weight_map"].values()))
+
+    @contextmanager
+    def open(self, shard: str) -> Iterator[list[StoredTensor]]:
+        path = self.folder / shard
+        if not shard.endswith(".safetensors"):
+            yield _list_pickled(self.fetch(shard))
+        elif self.commit and not path.is_file():
+            yield _list_safetensors(*_open_remote(hf_hub_url(self.model, shard, revision=self.commit)))
+        else:
+            with path.open("rb", buffering=0) as file:
+                descriptor = file.fileno()
+                yield _list_safetensors(lambda at, size: os.pread(descriptor, size, at), path.stat().st_size)
+
+
+def _list_safetensors(read: Read, file_size: int) -> list[StoredTensor]:
+    header_size = int.from_bytes(read(0, 8), "little")
+    if header_size > min(file_size - 8, MAX_HEADER_BYTES):
+        raise ValueError("it is not a whole safetensors file")
+    header = json.loads(read(8, header_size))
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        start, stop = (8 + header_size + offset for offset in entry["data_offsets"])
+        if stop > file_size:
+            raise ValueError(f"it ends before {name} does")
+        tensors.append(StoredTensor(name, tuple(entry["shape"]), start, stop - start, read))
+    return tensors
+
+
+def _list_pickled(path: Path) -> list[StoredTensor]:
+    def describe(name: str, tensor: Tensor) -> StoredTensor:
+        if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor that wraps its codes and scales
+            parts = [getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]]
+            data = memoryview(b"".join(tensor_bytes(part) for part in parts))
+        else:
+            data = tensor_bytes(tensor)
+        return StoredTensor(name, tuple(tensor.shape), 0, len(data), lambda at, n: bytes(data[at : at + n]))
+
+    # Files from before torch 1.6 are no archives, and cannot be mapped.
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return [describe(name, tensor) for name, tensor in stored.items() if isinstance(tensor, Tensor)]
+
+
+def _open_remote(url: str) -> tuple[Read, int]:
+    """Reads go straight to where the Hub keeps the file, so they do not count against its rate limit."""
+    metadata, headers = get_hf_file_metadata(url), build_hf_headers()
+    if urlsplit(metadata.location).netloc != urlsplit(url).netloc:
+        headers.pop("authorization", None)
+
+    def read(start: int, size: int) -> bytes:
+        wanted = headers | {"range": f"bytes={start}-{start + size - 1}"}
+        with http_stream_backoff("GET", metadata.location, headers=wanted, timeout=60) as response:
+            if response.status_code != 206:
+                raise OSError(f"the Hub answered {response.status_code} when asked for a part of it")
+            return response.read()
+
+    return read, metadata.size or 0
