@@ -35,7 +35,8 @@ from draftsmith.engines.processes import free_port
 from draftsmith.engines.sizes import WINDOW, layout_of, stream_sizes
 from draftsmith.engines.source import PACKS_AHEAD, Request
 from draftsmith.engines.stream.client import Replicas, is_ready
-from draftsmith.engines.stream.services import Services, engine_settings, link_to
+from draftsmith.engines.stream.links import link_to
+from draftsmith.engines.stream.services import Services, engine_settings
 from draftsmith.engines.stream.source import StreamSource
 from draftsmith.engines.stream.store import Store
 from draftsmith.engines.stream.writer import RecordWriter

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from draftsmith.engines.sizes import describe_size, host_memory
-from draftsmith.engines.stream.store import import_mooncake, rdma_devices
+from draftsmith.engines.stream.rdma import rdma_devices
+from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.errors import UserError
 from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.recipe import Recipe

@@ -21,7 +21,8 @@ from draftsmith.engines.source import Request
 from draftsmith.engines.stream import server
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.engines.stream.commands import master_command
-from draftsmith.engines.stream.services import engine_settings, link_to
+from draftsmith.engines.stream.links import link_to
+from draftsmith.engines.stream.services import engine_settings
 from draftsmith.engines.stream.store import import_mooncake, route_to
 from draftsmith.errors import UserError
 from draftsmith.run import train

@@ -12,7 +12,7 @@ from draftsmith.engines.processes import free_port
 from draftsmith.engines.record import record_name
 from draftsmith.engines.stream import source
 from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.services import link_to
+from draftsmith.engines.stream.links import link_to
 from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import Lost, Store, object_key
 from draftsmith.engines.stream.writer import RecordWriter

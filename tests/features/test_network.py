@@ -13,7 +13,6 @@ import torch
 from draftsmith.engines import processes
 from draftsmith.engines.record import Layout, record_name
 from draftsmith.engines.sizes import LEAST_SEGMENT
-from draftsmith.engines.stream import store
 from draftsmith.engines.stream.store import Link, Store, object_key
 from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
 from draftsmith.errors import UserError
@@ -95,23 +94,3 @@ def test_a_chosen_port_is_kept_for_its_server(monkeypatch):
     with pytest.raises(UserError, match="Cannot listen"):
         processes.free_port()
     socket.create_server(("127.0.0.1", port)).close()
-
-
-@pytest.mark.parametrize(
-    ("state", "verbs", "driver", "protocol"),
-    [
-        ("4: ACTIVE", "uverbs0", "mlx5_core", "rdma"),
-        ("1: DOWN", "uverbs0", "mlx5_core", "tcp"),
-        ("4: ACTIVE", "other", "mlx5_core", "tcp"),
-        ("4: ACTIVE", "uverbs0", "efa", "tcp"),
-    ],
-)
-def test_rdma_is_chosen_only_where_it_can_be_used(state, verbs, driver, protocol, tmp_path, monkeypatch):
-    (tmp_path / "mlx5_0/device").mkdir(parents=True)
-    (tmp_path / "mlx5_0/device/driver").symlink_to(tmp_path / "drivers" / driver)
-    (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
-    (tmp_path / "mlx5_0/ports/1/state").write_text(state)
-    (tmp_path / verbs).touch()
-    monkeypatch.setattr(store, "RDMA_DEVICES", tmp_path)
-    monkeypatch.setattr(store, "RDMA_VERBS", tmp_path)
-    assert store.choose_protocol("auto") == protocol

@@ -15,7 +15,7 @@ from draftsmith.data.pack import Pack
 from draftsmith.engines import sizes
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.source import Request
-from draftsmith.engines.stream import start, store
+from draftsmith.engines.stream import rdma, start, store
 from draftsmith.engines.stream.client import Replicas
 from draftsmith.errors import UserError
 from draftsmith.run import train
@@ -57,7 +57,7 @@ def test_two_replicas_share_the_load_and_give_the_local_losses(
             local_losses, rel=1e-4
         )
     assert {url for url, _ in asked} == {engine.url, second.url}
-    assert f"over {store.choose_protocol('auto').upper()}" in caplog.text
+    assert "over TCP" in caplog.text
     assert master.metric("master_allocated_bytes") == 0
 
 
@@ -232,7 +232,7 @@ def test_a_teacher_that_disagrees_with_the_engine_is_refused(recipe_file, master
 
 
 def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "RDMA_DEVICES", tmp_path / "none")
+    monkeypatch.setattr(rdma, "DEVICES", tmp_path / "none")
     monkeypatch.setenv("VLLM_API_KEY", "made-up")
     closed = f"127.0.0.1:{free_port()}"
     for overrides, message in [

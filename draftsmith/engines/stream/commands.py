@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+from importlib.resources import files
 
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.stream.store import import_mooncake
@@ -17,16 +17,18 @@ SPARE_POSITIONS = 8  # engines keep some of their context for the answer
 PLUGIN = "draftsmith.engines.plugins.vllm"
 ENVIRONMENT_CHECK = """
 import importlib.metadata, importlib.util, sys
-import mooncake.store
 importlib.metadata.version("draftsmith")
 if not importlib.util.find_spec(sys.argv[1]):
     sys.exit(f"No module named {sys.argv[1]}")
+from draftsmith.engines.stream.store import import_mooncake
+import_mooncake()
 """
 
 
 def master_command(host: str, port: int, metrics_port: int) -> list[str]:
+    import_mooncake()
     return [
-        str(Path(import_mooncake().__file__).with_name("mooncake_master")),
+        str(files("mooncake") / "mooncake_master"),
         *(f"--rpc_address={host}", f"--rpc_port={port}", "--rpc_thread_num=4"),
         *("--metrics_host=127.0.0.1", f"--metrics_port={metrics_port}"),
         "--default_kv_lease_ttl=600000",  # milliseconds; a read that outlasts its lease fails
@@ -55,7 +57,9 @@ def check_engine(section: EngineSection) -> None:
     except OSError as error:
         raise UserError(f"Cannot run engine.python, {python}: {error.strerror}.") from None
     if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
+        cause = (
+            done.stderr.strip().rpartition("\n")[2].removeprefix("draftsmith.errors.UserError: ").rstrip(".")
+        )
         raise UserError(
             f"{python} cannot run the {section.backend} engine: {cause}. "
             f"Set engine.python to an environment with {section.backend}, Mooncake and Draftsmith "

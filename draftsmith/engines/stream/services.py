@@ -8,18 +8,31 @@ from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port
 from draftsmith.engines.sizes import stream_sizes
 from draftsmith.engines.stream import commands
 from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.store import Link, choose_protocol, route_to
+from draftsmith.engines.stream.store import Link, route_to
 from draftsmith.engines.stream.writer import Settings
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection, Recipe
+from draftsmith.recipe import Recipe
 from draftsmith.spec import CaptureSpec
 
 logger = logging.getLogger(__name__)
 
 
-def link_to(master: str, section: EngineSection) -> Link:
-    host = route_to(master)
-    return Link(master, section.host or host, choose_protocol(section.protocol), section.rdma_devices)
+def start_master(host: str, port: int, log: Path, seconds: float) -> Service:
+    command = commands.master_command(host, port, free_port())
+    master = Service("Mooncake master", command, log, {"GLOG_minloglevel": "1"})
+
+    def is_up() -> bool:
+        try:
+            return bool(route_to(f"{host}:{port}"))
+        except UserError:
+            return False
+
+    try:
+        master.wait_until(is_up, seconds)
+    except BaseException:
+        stop([master])
+        raise
+    return master
 
 
 class Services:
@@ -42,18 +55,7 @@ class Services:
             return self.section.master
         host = self.section.host or LOOPBACK
         port = self._port(host, 0)
-        command = commands.master_command(host, port, free_port())
-        self.master = Service(
-            "Mooncake master", command, self._log("master", host, port), {"GLOG_minloglevel": "1"}
-        )
-
-        def is_up() -> bool:
-            try:
-                return bool(route_to(f"{host}:{port}"))
-            except UserError:
-                return False
-
-        self.master.wait_until(is_up, self.section.timeout)
+        self.master = start_master(host, port, self._log("master", host, port), self.section.timeout)
         return f"{host}:{port}"
 
     def start_engines(self, spec: CaptureSpec, settings: Settings, trainers: int) -> list[str]:

@@ -19,10 +19,11 @@ from draftsmith.engines.board import Board
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.stream.client import Replicas, is_ready
 from draftsmith.engines.stream.commands import check_engine
+from draftsmith.engines.stream.links import check_protocol, link_to
 from draftsmith.engines.stream.ports import is_loopback
-from draftsmith.engines.stream.services import Services, engine_settings, link_to
+from draftsmith.engines.stream.services import Services, engine_settings
 from draftsmith.engines.stream.source import StreamSource
-from draftsmith.engines.stream.store import Store, choose_protocol, import_mooncake, route_to
+from draftsmith.engines.stream.store import Store, import_mooncake, route_to
 from draftsmith.engines.stream.verify import verify
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
@@ -88,7 +89,7 @@ def open_stream(
 
 def _check(recipe: Recipe, board: Board) -> None:
     section = recipe.engine
-    choose_protocol(section.protocol)
+    check_protocol(section)
     import_mooncake()
     if section.urls and not section.master:
         raise UserError("engine.urls needs engine.master, the Mooncake master that those engines use.")
@@ -107,7 +108,7 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
     is_rank = "WORLD_SIZE" in os.environ
     if is_rank and not (section.backend == "transformers" and section.master):
         raise UserError("Under torchrun, --serve needs engine.backend=transformers and engine.master.")
-    choose_protocol(section.protocol)
+    check_protocol(section)
     check_engine(section)
     fingerprint = load_ends(recipe.target, "cpu").fingerprint
     with closing(Services(recipe, has_fixed_ports=True)) as services, suppress(KeyboardInterrupt):

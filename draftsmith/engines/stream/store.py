@@ -8,7 +8,6 @@ import os
 import socket
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,19 +16,21 @@ from torch import Tensor
 from draftsmith.engines.stream.ports import is_loopback, open_ports, tie_to_loopback
 from draftsmith.errors import UserError
 
-RDMA_DEVICES, RDMA_VERBS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
-FULL, MASTER_GONE = -200, -900
+MIN_SEGMENT = 16 << 20  # Mooncake refuses less
+FULL, MASTER_GONE, MASTER_SILENT = -200, -900, -901
 CAUSES = {
     FULL: "the store is full",
     -704: "an object is missing",
     -707: "a read outlasted the master's --default_kv_lease_ttl",
     -800: "the transfer broke off",
-    -901: "the master did not answer in time",
 }
 DEFAULTS = {
     "MC_LOG_LEVEL": "ERROR",
     "GLOG_minloglevel": "2",
     "MC_STORE_CLIENT_SETUP_RETRIES": "5",
+    # A master that is silent for this long has dropped its clients' segments anyway.
+    "MC_RPC_TIMEOUT_MS": "10000",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "10000",
     # Over TCP, 0.3.13 fails what waits behind 1,024 transfers, and a pack of short samples has more objects.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
@@ -48,28 +49,12 @@ class Link:
     protocol: str  # "rdma" or "tcp"
     devices: str = ""
 
+    def describe(self) -> str:
+        return f"RDMA ({self.devices})" if self.protocol == "rdma" else "TCP"
+
 
 def object_key(ticket_key: str, record_name: int, slot: int) -> str:
     return f"{ticket_key}/{record_name:016x}/{slot}"
-
-
-def rdma_devices() -> list[str]:
-    """Those with a port that is up. A container sees its host's listed even when it was given none."""
-    ports = RDMA_DEVICES.glob("*/ports/*/state") if any(RDMA_VERBS.glob("uverbs*")) else ()
-    devices = {state.parents[2] for state in ports if "ACTIVE" in state.read_text()}
-    # AWS's EFA is listed too, but lacks the reliable connections that Mooncake's RDMA transport makes.
-    return sorted(device.name for device in devices if (device / "device/driver").resolve().name != "efa")
-
-
-def choose_protocol(wanted: str) -> str:
-    """Mooncake itself would accept RDMA with no device, and fail at the first transfer."""
-    has_device = bool(rdma_devices())
-    if wanted == "rdma" and not has_device:
-        raise UserError(
-            f"engine.protocol is rdma, but {RDMA_DEVICES} lists no device with an active port (EFA does not "
-            f"count), or {RDMA_VERBS} is missing. Use engine.protocol=tcp."
-        )
-    return "rdma" if has_device and wanted != "tcp" else "tcp"
 
 
 def route_to(master: str) -> str:
@@ -82,16 +67,24 @@ def route_to(master: str) -> str:
         raise UserError(f"No Mooncake master answers at {master}: {error}. Check engine.master.") from None
 
 
+def mooncake_wheel() -> str:
+    """The distribution that links the CUDA runtime which this torch brings."""
+    if not torch.version.cuda:
+        return "mooncake-transfer-engine-non-cuda"
+    major = torch.version.cuda.partition(".")[0]
+    return "mooncake-transfer-engine" if major == "12" else f"mooncake-transfer-engine-cuda{major}"
+
+
 def import_mooncake() -> Any:
+    """After torch, which loads the CUDA runtime that Mooncake links but cannot find by itself."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
         from mooncake import store
     except ImportError as error:
         raise UserError(
-            f"Mooncake cannot be loaded: {error}. Run `pip install mooncake-transfer-engine` (with the "
-            "suffix -cuda13 for CUDA 13, or -non-cuda without a GPU) and "
-            "`apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4`."
+            f"Mooncake cannot be loaded: {error}. Run `pip install {mooncake_wheel()}`, in place of any "
+            "other Mooncake wheel, and `apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4`."
         ) from None
     return store
 
@@ -118,10 +111,10 @@ class Store:
         for buffer in self._buffers:
             code = code or client.register_buffer(buffer.data_ptr(), buffer.nbytes)
         if code:
-            remedy = "Raise ulimit -l, or use engine.protocol=tcp. " * (link.protocol == "rdma")
             raise UserError(
-                f"Mooncake cannot start over {link.protocol} at {link.host}, with a segment of "
-                f"{self._segment_bytes:,} bytes (code {code}). {remedy}Set MC_LOG_LEVEL=INFO to see more."
+                f"Mooncake cannot start over {link.describe()} at {link.host}, with a segment of "
+                f"{self._segment_bytes:,} bytes (code {code}). Check engine.host and engine.master, and set "
+                "MC_LOG_LEVEL=INFO to see more."
             )
         self._client, ports = client, open_ports() - earlier_ports
         # Later clients may get the same segment name and endpoints, but never the same identity.
@@ -138,14 +131,22 @@ class Store:
     def client(self) -> Any:
         if self._client is None:
             raise RuntimeError("The Mooncake client is closed.")
-        if self._has_lost_master:
-            raise UserError(f"The Mooncake master at {self.link.master} has gone. The same command resumes.")
+        self._check_master()
         return self._client
 
-    def _check(self, codes: list[int]) -> list[int]:
-        if MASTER_GONE in codes:
+    def _check_master(self) -> None:
+        if self._has_lost_master:
+            raise UserError(
+                f"The Mooncake master at {self.link.master} has gone, or is frozen. The same command resumes."
+            )
+
+    def _note_master(self, codes: list[int]) -> None:
+        if MASTER_GONE in codes or MASTER_SILENT in codes:
             self._has_lost_master = True
-            self.client  # noqa: B018
+
+    def _check(self, codes: list[int]) -> list[int]:
+        self._note_master(codes)
+        self._check_master()
         if (worst := min(codes, default=0)) < 0:
             raise Lost(f"{CAUSES.get(worst, 'a call failed')} (Mooncake code {worst})")
         return codes
@@ -204,8 +205,8 @@ class Store:
 
     def remove(self, keys: list[str]) -> None:
         """At once, whatever their leases. Keys that are not there are no error."""
-        if not self._has_lost_master:
-            self._has_lost_master = MASTER_GONE in self.client.batch_remove(keys, True)
+        if self.is_connected:
+            self._note_master(self._client.batch_remove(keys, True))
 
     def close(self) -> None:
         """The objects in this client's segment go with it."""
