@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith import report
 from draftsmith.data.corpus import Corpus, prepare
+from draftsmith.data.held_out import store_held_out
 from draftsmith.data.show import describe_dropped
 from draftsmith.engines.backends import open_source
 from draftsmith.engines.regenerate import regenerate
@@ -98,6 +99,7 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
         raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
     if world.is_first:
         write_run_recipe(recipe)
+        store_held_out(corpus, recipe.output_dir)
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)

@@ -58,7 +58,7 @@ def evaluate(
     """Decode with a draft: acceptance length, acceptance by position and speed-up."""
     loaded = read_recipe(recipe, overrides) if recipe else None
     from draftsmith.evaluate import files, run
-    from draftsmith.evaluate.subject import choose_subject, sampling_of
+    from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
     from draftsmith.recipe_file import section_from_options
 
     options = section_from_options(
@@ -75,6 +75,7 @@ def evaluate(
     )
     assert subject.draft
     folder = _report_folder(out, subject.draft, "eval")
+    warn_of_trained_prompts(subject)
     template = subject.chat_template, subject.template_options
     result = files.evaluate_files(
         subject.target, subject.draft, subject.prompts, options, limit, depth, *template
@@ -131,7 +132,7 @@ def bench(
         loaded, engine, python, engine_args, tensor_parallel, draft_tokens, url, baseline_url, served_model
     )
     from draftsmith.bench import run, summary
-    from draftsmith.evaluate.subject import choose_subject, sampling_of
+    from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
 
     options = section_from_options(
         BenchOptions,
@@ -146,6 +147,7 @@ def bench(
         loaded, target, draft, prompts, dtype, trust_remote_code, chat_template, template_options, not urls
     )
     folder = _report_folder(out, subject.draft or str(url), "bench")
+    warn_of_trained_prompts(subject)
     result = run.bench(subject, options, section, folder / "logs", urls)
     _publish(result, print_json if as_json else summary.print_result, folder, "bench")
 

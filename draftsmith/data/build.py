@@ -2,6 +2,7 @@
 
 tokens.bin (int32) and mask.bin (bool) hold the samples end to end. lengths.bin (int32), numbers.bin (int64)
 and held_out.bin (bool) have an entry per sample. corpus.json has the version, fingerprint and summary.
+split.py adds the files that describe the rows.
 """
 
 import hashlib
@@ -15,14 +16,16 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from draftsmith.data.copies import RowTable
 from draftsmith.data.sources import Row, count_bytes, read_rows
+from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe import DataSection
 
 VERSION = 1
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.02, 256
 TYPICAL_ROW_BYTES = 4096
 
 
@@ -45,7 +48,8 @@ def build(
             held_out_rows = np.arange(len(writer.keys)) >= train_rows
         else:
             held_out_rows = _hold_out(np.array(writer.keys), data.validation_fraction)
-    held_out = np.repeat(held_out_rows, writer.samples_per_row)
+    samples = np.asarray(writer.table.samples)
+    held_out = np.repeat(held_out_rows, samples[samples > 0])
     (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
     (folder / "numbers.bin").write_bytes(writer.numbers.tobytes())
     (folder / "held_out.bin").write_bytes(held_out.tobytes())
@@ -53,6 +57,7 @@ def build(
     summary = writer.summary | {"validation_samples": int(held_out.sum())}
     header = {"version": VERSION, "fingerprint": writer.digest.hexdigest()[:16], "summary": summary}
     (folder / "corpus.json").write_text(json.dumps(header, indent=1), "utf-8")
+    write_split(folder, writer.table, None if rows else source_rows(data))
 
 
 def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None) -> Iterator[Tokenised]:
@@ -71,7 +76,7 @@ def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None)
 def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:
     """The rows with the smallest keys. Chats that open alike are not parted, if enough others differ."""
     count = round(len(keys) * (HELD_OUT_SHARE if fraction is None else fraction))
-    count = min(count, MOST_HELD_OUT) if fraction is None else max(count, int(fraction > 0))
+    count = min(count, MAX_HELD_OUT) if fraction is None else max(count, int(fraction > 0))
     count = min(count, len(keys) - 1)
     order = keys.argsort(kind="stable")
     held_out = keys < keys[order[count]]
@@ -83,8 +88,8 @@ def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:
 class _Writer:
     def __init__(self, tokens: IO[bytes], mask: IO[bytes], dropped: IO[str]) -> None:
         self.tokens, self.mask, self.dropped = tokens, mask, dropped
-        self.lengths, self.samples_per_row, self.keys = array("i"), array("i"), array("q")
-        self.numbers = array("q")
+        self.lengths, self.numbers, self.keys = array("i"), array("q"), array("q")
+        self.table = RowTable()
         self.digest = hashlib.sha256()
         counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
         self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": Reasons()}
@@ -93,6 +98,7 @@ class _Writer:
         before = len(self.keys)
         for row in rows:
             self.summary["rows"] += 1
+            self.table.add(len(row.samples), row.turn_keys)
             if row.problem:
                 self._drop(f"{row.source}:{row.number}", row.problem)
             else:
@@ -103,7 +109,6 @@ class _Writer:
 
     def _keep(self, row: Tokenised) -> None:
         self.keys.append(row.key)
-        self.samples_per_row.append(len(row.samples))
         self.summary["cut"] += row.is_cut
         self.summary["without_tool_calls"] += row.loses_calls
         for tokens, mask in row.samples:

@@ -6,17 +6,21 @@ import logging
 import os
 import shutil
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from safetensors import SafetensorError
 
 from draftsmith.data.build import VERSION, build
+from draftsmith.data.held_out import checkpoint_shards, run_fingerprint
 from draftsmith.data.pack import Pack
 from draftsmith.data.peers import PeerCache, find_peer_cache
 from draftsmith.data.sources import identify
+from draftsmith.data.split import TABLE, Split, recover_table, source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.files import replacing
 from draftsmith.recipe import DataSection, Recipe
@@ -24,6 +28,7 @@ from draftsmith.recipe import DataSection, Recipe
 logger = logging.getLogger(__name__)
 
 COUNTING_TOKENS = 1 << 20
+DAMAGE = (OSError, ValueError, KeyError, SafetensorError)
 
 
 class _Column:
@@ -43,7 +48,7 @@ class _Column:
 
 
 class Corpus:
-    """Raises OSError, ValueError or KeyError if the folder is not a whole cache of this version."""
+    """Raises one of DAMAGE if the folder is not a whole cache of this version."""
 
     def __init__(self, folder: Path) -> None:
         header = json.loads((folder / "corpus.json").read_text("utf-8"))
@@ -51,10 +56,11 @@ class Corpus:
             raise ValueError(f"version {header['version']} is not {VERSION}")
         self.can_validate = True
         self.fingerprint: str = header["fingerprint"]
-        self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl")}
+        self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl"), "copies": 0}
         self.lengths = np.fromfile(folder / "lengths.bin", np.int32).astype(np.int64)
-        self._held_out = np.fromfile(folder / "held_out.bin", bool)
-        self.train, self.validation = np.flatnonzero(~self._held_out), np.flatnonzero(self._held_out)
+        held_out = np.fromfile(folder / "held_out.bin", bool)
+        self._is_trained = ~held_out
+        self.train, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
         self._tokens, self._mask = (
             _Column(folder / "tokens.bin", np.int32),
@@ -62,10 +68,35 @@ class Corpus:
         )
         self._numbers = _Column(folder / "numbers.bin", np.int64)
         if not (
-            len(self.lengths) == len(self._held_out) == self._numbers.count == self.summary["samples"]
+            len(self.lengths) == len(held_out) == self._numbers.count == self.summary["samples"]
             and self._tokens.count == self._mask.count == self._starts[-1]
         ):
             raise ValueError("a file is cut short")
+        self.split = Split(folder)
+        self._is_left_out = np.zeros_like(self.split.is_shared)  # by row
+
+    def leave_out(self, rows: np.ndarray) -> None:
+        """These rows stay in the files, but are neither trained nor validated on."""
+        self._is_left_out = rows
+        samples = np.repeat(rows, self.split.samples)
+        self._is_trained &= ~samples
+        self.train, self.validation = (
+            self.train[~samples[self.train]],
+            self.validation[~samples[self.validation]],
+        )
+        self.fingerprint = hashlib.sha256(self.fingerprint.encode() + samples.tobytes()).hexdigest()[:16]
+        self.summary |= {"copies": int(rows.sum()), "validation_samples": len(self.validation)}
+
+    def trained_keys(self) -> np.ndarray:
+        """A hash of each row that is trained on."""
+        split = self.split
+        return split.whole_keys()[(split.samples > 0) & ~split.is_held_out & ~self._is_left_out]
+
+    def held_out_lines(self) -> Iterator[bytes]:
+        """The held-out chats of which no copy is trained on, as JSON Lines."""
+        split = self.split
+        trains_on_copies = (split.is_shared & ~split.is_held_out & ~self._is_left_out).any()
+        return split.held_out_lines(split.is_held_out & ~(split.is_shared & trains_on_copies))
 
     @property
     def row_numbers(self) -> np.ndarray:
@@ -88,7 +119,7 @@ class Corpus:
         for start in range(0, self._tokens.count, COUNTING_TOKENS):
             stop = min(start + COUNTING_TOKENS, self._tokens.count)
             at = np.flatnonzero(self._mask.read(start, stop))
-            is_trained = ~self._held_out[np.searchsorted(self._starts, start + at, side="right") - 1]
+            is_trained = self._is_trained[np.searchsorted(self._starts, start + at, side="right") - 1]
             counts += np.bincount(self._tokens.read(start, stop)[at[is_trained]], minlength=vocab_size)
         return counts
 
@@ -97,10 +128,34 @@ def prepare(recipe: Recipe) -> Corpus:
     """Open the recipe's corpus. If there is none yet, one caller builds it while any others wait."""
     peer = find_peer_cache(recipe)
     if not peer or peer.read(0).final is not None:
-        return _open_or_build(recipe, recipe.data, peer)
+        return _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
     logger.warning("%s holds no final states, so there will be no validation.", peer.folder)
     corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
     corpus.can_validate = False
+    return corpus
+
+
+def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
+    """Where a chat is on both sides of the split, its copies on one side are left out."""
+    split, run = corpus.split, recipe.output_dir
+    if not split.is_shared.any():
+        return corpus
+    if checkpoint_shards(run) and run_fingerprint(run) == corpus.fingerprint:
+        logger.warning(
+            "This run began with copies of held-out chats in its training data, and keeps them. Its "
+            "validation figures are too good, but `eval` and `bench` skip those chats. A new run leaves "
+            "the copies out."
+        )
+        return corpus
+    trained = (split.samples > 0) & ~split.is_held_out
+    copies = split.is_shared & trained
+    if recipe.data.validation and copies.sum() == trained.sum():
+        raise UserError(
+            "Every chat of data.train is also in data.validation, so none is left to train on. "
+            "Remove data.validation to hold out a share of data.train."
+        )
+    is_too_costly = not recipe.data.validation and copies.sum() > trained.sum() / 2
+    corpus.leave_out(split.is_shared & split.is_held_out if is_too_costly else copies)
     return corpus
 
 
@@ -123,6 +178,8 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
+            if folder.exists() and not (folder / TABLE).exists():
+                _add_split(folder, data, tokeniser, peer)
             if corpus := _open(folder):
                 return corpus
             if folder.exists():
@@ -138,10 +195,19 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
         ) from None
 
 
+def _add_split(folder: Path, data: DataSection, tokeniser: RowTokeniser, peer: PeerCache | None) -> None:
+    """To a cache of the first release. One that is damaged is left as it is, to be built again."""
+    try:
+        table = recover_table(folder, peer.rows(data.max_rows) if peer else source_rows(data), tokeniser)
+    except (*DAMAGE, UnusableRow):
+        return
+    write_split(folder, table, None if peer else source_rows(data))
+
+
 def _open(folder: Path) -> Corpus | None:
     try:
         return Corpus(folder)
-    except (OSError, ValueError, KeyError):
+    except DAMAGE:
         return None
 
 

@@ -30,7 +30,10 @@ def print_summary(corpus: Corpus) -> None:
 
 
 def describe_dropped(summary: dict) -> list[str]:
-    return [printable(f"  {line}") for line in Reasons(summary["reasons"]).lines()]
+    lines = [printable(f"  {line}") for line in Reasons(summary["reasons"]).lines()]
+    if summary["copies"]:
+        lines.append(f"Rows left out so that no held-out chat is trained on: {summary['copies']:,}.")
+    return lines
 
 
 def print_samples(corpus: Corpus, tokenizer: Any, count: int) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from draftsmith.data.json_files import read_json
+from draftsmith.data.outputs import is_output
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import check_limits
 from draftsmith.errors import UserError
@@ -69,13 +70,20 @@ def _find(sources: list[str]) -> list[Path | str]:
             raise UserError("The name of a data source is empty. Give a file, folder, glob or Hub id.")
         path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's fails on an unknown user)
         try:
-            matches = _matches(path)
+            base, matches = _matches(path)
         except OSError as error:
             raise UserError(f"Cannot read {source}: {error.strerror}.") from None
-        files = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
+        found = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
+        # A file's own name asks for it, also at the end of a pattern.
+        files = [file for file in found if file.name == path.name or not is_output(file, base)]
         looks_local = source.lower().endswith((*SUFFIXES, ".gz", ".csv", ".txt")) or path.parent.exists()
         if files:
             parts += dict.fromkeys(files)
+        elif found:
+            raise UserError(
+                f"{source} holds only files that Draftsmith wrote, such as {found[0]}. "
+                "To read one as data, name the file itself."
+            )
         elif matches:
             raise UserError(f"The folder {source} holds no data: no name ends in {', '.join(SUFFIXES)}.")
         elif HUB_ID.fullmatch(source) and (source.startswith("hf://") or not looks_local):
@@ -90,11 +98,11 @@ def _find(sources: list[str]) -> list[Path | str]:
     return parts
 
 
-def _matches(path: Path) -> list[Path]:
-    """The part of the path that exists is taken as it is, brackets and all. The rest is a pattern."""
+def _matches(path: Path) -> tuple[Path, list[Path]]:
+    """The part of the path that exists, taken as it is, brackets and all; and what the rest matches there."""
     base = next(each for each in (path, *path.parents) if each.exists())
     names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-    return [path] if base == path else sorted(base / name for name in names)
+    return base, [path] if base == path else sorted(base / name for name in names)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from draftsmith.data.copies import turn_keys
 from draftsmith.data.rows import Chat, Text, parse_row
 from draftsmith.data.sources import Row
 from draftsmith.data.template import Sample, load_template
@@ -37,6 +38,7 @@ class Tokenised:
     number: int
     samples: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # int32 tokens, bool mask
     key: int = 0  # a hash of the row's opening, which decides its side of the split
+    turn_keys: list[int] = field(default_factory=list)  # by which its copies are found
     is_cut: bool = False
     loses_calls: bool = False
     problem: UnusableRow | None = None
@@ -65,6 +67,7 @@ class RowTokeniser:
             else:
                 samples, opening = [Sample(parsed.ids, parsed.mask)], parsed.ids
             result.key = int.from_bytes(hashlib.sha256(str(opening).encode()).digest()[:7])
+            result.turn_keys = turn_keys(parsed)
             result.is_cut = any(True in sample.mask[limit:] for sample in samples)
             result.samples = [fitted for sample in samples if (fitted := self._fit(sample, limit))]
             if not result.samples and result.is_cut:

@@ -1,20 +1,23 @@
 """What `eval` and `bench` measure: given option by option, or taken from a recipe and its run."""
 
-import json
+import itertools
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from draftsmith.data import held_out
 from draftsmith.data.corpus import prepare
-from draftsmith.data.peers import find_peer_cache
 from draftsmith.data.sources import read_rows
-from draftsmith.data.tokenise import RowTokeniser
+from draftsmith.data.unusable import UnusableRow
+from draftsmith.engines.conversation import parse_chat
 from draftsmith.errors import UserError
-from draftsmith.files import write_whole
 from draftsmith.recipe import Recipe, TargetSection
 from draftsmith.recipe_file import parse_mapping, read_run_recipe, section_from_options
-from draftsmith.report.files import writing
+from draftsmith.report.files import default_folder, writing
+
+MAX_CHECKED_PROMPTS = 10_000
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +58,12 @@ def choose_subject(
     if not draft and needs_draft:
         raise UserError(f"{export} does not exist yet. Run `draftsmith train` first, or give --draft.")
     keys = recipe.target.model_dump() | {key: value for key, value in given.items() if value is not None}
-    trained = _as_trained(recipe)
+    if trained := read_run_recipe(recipe.output_dir):
+        _warn_of_changes(trained, recipe)
     return Subject(
         section_from_options(TargetSection, **keys),
         draft,
-        prompts or recipe.data.validation or trained.data.validation or [_write_held_out(trained)],
+        prompts or _held_out_sources(recipe, trained),
         chat_template or recipe.data.chat_template,
         recipe.data.template_options | options,
     )
@@ -73,42 +77,62 @@ def sampling_of(recipe: Recipe | None, **given: Any) -> dict[str, Any]:
     }
 
 
-def _as_trained(recipe: Recipe) -> Recipe:
-    """The run's own copy of the recipe has the overrides that it was trained with, which fixed the split."""
-    if not (trained := read_run_recipe(recipe.output_dir)):
-        return recipe
-    trained.output_dir = recipe.output_dir
+def _warn_of_changes(trained: Recipe, recipe: Recipe) -> None:
     for name, then, now in (
         ("target.model", trained.target.model, recipe.target.model),
         ("data.chat_template", trained.data.chat_template, recipe.data.chat_template),
         ("data.template_options", trained.data.template_options, recipe.data.template_options),
+        ("data.validation", trained.data.validation, recipe.data.validation),
     ):
         if then != now:
             logger.warning("The run was trained with %s %s, and the recipe now says %s.", name, then, now)
-    return trained
 
 
-def _write_held_out(recipe: Recipe) -> str:
-    """The corpus keeps tokens and row numbers, so the rows are found again by both."""
-    corpus, data = prepare(recipe), recipe.data
-    if not len(corpus.validation) or find_peer_cache(recipe):
+def _held_out_sources(recipe: Recipe, trained: Recipe | None) -> list[str]:
+    """Those that the run held out. Before there is a run, those that it would."""
+    folder = recipe.output_dir
+    if trained:
+        path = held_out.stored_chats(folder) or _find_again(trained.model_copy(update={"output_dir": folder}))
+    elif recipe.data.validation:
+        return recipe.data.validation
+    else:
+        corpus = prepare(recipe)
+        with writing(folder):
+            path = held_out.write_chats(corpus, folder)
+    if not path.stat().st_size:
         raise UserError("This run holds no chats out of training. Give --prompts.")
-    numbers = set(corpus.row_numbers[corpus.validation].tolist())
-    wanted = {tuple(corpus.tokens(index).tolist()) for index in corpus.validation.tolist()}
-    tokeniser, lines = RowTokeniser(recipe), []
-    rows = (
-        read_rows([str(recipe.regenerated_file)]) if data.regenerate else read_rows(data.train, data.max_rows)
-    )
-    for row in rows:
-        if row.number in numbers and any(tuple(ids.tolist()) in wanted for ids, _ in tokeniser(row).samples):
-            value = (
-                {"category": Path(row.source).name} | row.value if isinstance(row.value, dict) else row.value
-            )
-            lines.append(json.dumps(value, default=str) + "\n")
-    if not lines:  # a template that reads the date gives other tokens today
-        raise UserError("The run's held-out chats cannot be found in its data. Give --prompts.")
-    path = recipe.output_dir / f"held-out-{corpus.fingerprint[:8]}.jsonl"  # a name that no user's file has
-    with writing(recipe.output_dir):
-        write_whole(path, "".join(lines).encode())
-    logger.info("Using the run's %d held-out chats, in %s.", len(lines), path)
-    return str(path)
+    logger.info("Using the run's held-out chats, in %s.", path)
+    return [str(path)]
+
+
+def _find_again(trained: Recipe) -> Path:
+    """For a run that stored none. Equal fingerprints prove that today's split is the one it trained on."""
+    folder = trained.output_dir
+    refusal = f"{folder} did not store its held-out chats, and they cannot be found again. Give --prompts."
+    if not (fingerprint := held_out.run_fingerprint(folder)):
+        raise UserError(f"{refusal}\nThe run has no checkpoint to say what it was trained on.")
+    try:
+        corpus = prepare(trained)
+    except UserError as error:
+        raise UserError(f"{refusal}\n{error}") from None
+    if corpus.fingerprint != fingerprint:
+        raise UserError(f"{refusal}\nThe data, or how it is tokenised, has changed since the run began.")
+    with writing(folder):
+        held_out.store_held_out(corpus, folder)
+    return held_out.chats_path(folder, fingerprint)
+
+
+def warn_of_trained_prompts(subject: Subject) -> None:
+    """Only a run's export has a record of what it was trained on."""
+    run = default_folder(subject.draft) if subject.draft else None
+    if not run or not (run / held_out.RECORD).exists():
+        return
+    chats = []
+    for row in itertools.islice(read_rows(subject.prompts), MAX_CHECKED_PROMPTS):
+        with suppress(UnusableRow):  # reported when the prompts are read for use
+            chats.append(parse_chat(row.value))
+    if count := held_out.count_trained(run, chats):
+        logger.warning(
+            "The draft was trained on %d of the %d prompts checked, so it will look better than it is.",
+            *(count, len(chats)),
+        )

@@ -58,12 +58,14 @@ def test_a_recipe_gives_the_chats_that_its_run_held_out(regenerate, recipe_file,
     assert (run / "held-out.jsonl").read_text() == "mine"
 
 
-def test_with_nothing_held_out_prompts_are_asked_for_and_validation_data_will_do(recipe_file, capsys):
+def test_with_nothing_held_out_prompts_are_asked_for(recipe_file, capsys):
     train(recipe_with(recipe_file, "data.validation_fraction=0", "train.max_steps=0"))
     with pytest.raises(SystemExit, match="Give --prompts"):
         main(["eval", str(recipe_file)])
     chats = write_chats(recipe_file.with_name("validation.jsonl"), 2, seed=1)
-    assert run_json(capsys, "eval", recipe_file, f"data.validation={chats}", *SHORT)[0]["answers"] == 2
+    with pytest.raises(SystemExit, match="Give --prompts"):  # the run never held these out
+        main(["eval", str(recipe_file), f"data.validation={chats}"])
+    assert run_json(capsys, "eval", recipe_file, "--prompts", chats, *SHORT)[0]["answers"] == 2
 
 
 def test_a_run_may_start_where_another_draft_was_measured(recipe_file, exported, capsys):

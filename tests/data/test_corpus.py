@@ -11,24 +11,9 @@ from draftsmith.data import build, corpus
 from draftsmith.data.corpus import prepare
 from draftsmith.data.show import print_samples, print_summary
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
 from tests import tiny
 from tests.data import chats
 from tests.data.chats import assistant, numbered, user, write_lines
-
-
-@pytest.fixture
-def recipe_for(tiny_target, tmp_path):
-    def make(rows=None, template=None, model=tiny_target, **data):
-        if rows is not None:
-            write_lines(tmp_path / "chats.jsonl", rows)
-        if template:
-            data["chat_template"] = tmp_path / "chat.jinja"
-            data["chat_template"].write_text(template)
-        data = {"train": str(tmp_path / "chats.jsonl")} | data
-        return Recipe(target={"model": str(model)}, data=data, output_dir=tmp_path / "run")
-
-    return make
 
 
 @pytest.fixture
@@ -152,7 +137,10 @@ def test_turns_and_copies_of_a_chat_stay_on_one_side_in_any_order(recipe_for):
     ("count", "fraction", "held_out"), [(1, 0.9, 0), (2, 0.9, 1), (9, 0, 0), (100, None, 2)]
 )
 def test_something_is_always_left_to_train_on(recipe_for, count, fraction, held_out):
-    data = prepare(recipe_for(numbered(1) * count, validation_fraction=fraction))
+    rows = [
+        {"system": f"Rule {n}", "prompt": "Go", "response": "Gone"} for n in range(count)
+    ]  # all open alike
+    data = prepare(recipe_for(rows, validation_fraction=fraction))
     assert (len(data.train), len(data.validation)) == (count - held_out, held_out)
 
 
@@ -172,10 +160,20 @@ def test_callers_at_once_share_one_build(recipe_for, builds):
 
 
 @pytest.mark.parametrize(
-    "name", ["tokens.bin", "mask.bin", "lengths.bin", "numbers.bin", "held_out.bin", "corpus.json"]
+    "name",
+    [
+        "tokens.bin",
+        "mask.bin",
+        "lengths.bin",
+        "numbers.bin",
+        "held_out.bin",
+        "corpus.json",
+        "split.safetensors",
+        "held-out.jsonl",
+    ],
 )
 def test_a_truncated_cache_is_built_again(recipe_for, builds, name):
-    recipe = recipe_for(numbered(5))
+    recipe = recipe_for(numbered(5), validation_fraction=0.2)
     before = texts(prepare(recipe), range(5))
     os.truncate(next(recipe.output_dir.glob(f"tokens/*/{name}")), 4)
     assert texts(prepare(recipe), range(5)) == before

@@ -3,8 +3,8 @@
     git worktree add /tmp/released 510bec5
     PYTHONPATH=/tmp/released OMP_NUM_THREADS=1 python tests/released/make_files.py
 
-Each of four runs was finished and exported at step 2, extended to step 8, and stopped by SIGTERM at step 4.
-`losses.json` is what that commit logged when it resumed them. A fifth run is finished and measured.
+Each of five runs was finished and exported at step 2, extended to step 8, and stopped by SIGTERM at step 4.
+`losses.json` is what that commit logged when it resumed them. A sixth run is finished and measured.
 """
 
 import json
@@ -47,6 +47,7 @@ STOPPED = {
         "data": {"validation": "validation.jsonl"},
     },
     "dflash2": {"draft": {"init_from": "first-draft"}},
+    "overlapping": {"draft": DRAFT | {"algorithm": "dflash"}, "data": {"validation": "overlapping.jsonl"}},
 }
 FINISHED = {"draft": DRAFT | {"algorithm": "dflash"}}
 
@@ -109,6 +110,10 @@ with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
     tiny.save_target("target", **SHAPE, **HEADS)
     write_chats(Path("chats.jsonl"), 12)
     write_chats(Path("validation.jsonl"), 2, seed=1)
+    trained, unseen = (
+        Path(name).read_text().splitlines(True) for name in ("chats.jsonl", "validation.jsonl")
+    )
+    Path("overlapping.jsonl").write_text("".join(trained[:2] + unseen[:1]))
     make_first_draft()
     for name in STOPPED:
         make_stopped_run(name)

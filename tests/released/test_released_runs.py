@@ -86,6 +86,38 @@ def test_an_export_is_evaluated_on_its_runs_held_out_chats(name, held_out):
     assert json.loads(Path(f"{name}/eval.json").read_text())["answers"] == held_out
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_validation_chats_that_a_run_trained_on_are_not_evaluated(is_resumed, capsys):
+    if is_resumed:
+        run("train", "overlapping.yaml", "train.max_steps=6")
+        assert "began with copies of held-out chats" in capsys.readouterr().err
+        run("train", "overlapping.yaml")  # with none of the first checkpoints left
+    run("eval", "overlapping.yaml", *SHORT)
+    result = json.loads(Path("overlapping/eval.json").read_text())
+    unseen = read_lines("validation.jsonl")[0]["messages"][0]["content"]
+    assert result["answers"] == 1 and unseen in result["sample"]["prompt"]
+
+
+def test_a_new_run_leaves_out_the_copies_that_an_old_token_cache_holds(capsys):
+    tokens = stamps("overlapping", "tokens/*/*.bin")
+    run("prepare", "overlapping.yaml", "output_dir=new", "data.cache_dir=overlapping/tokens", "--json")
+    assert json.loads(capsys.readouterr().out)["copies"] == 2
+    assert stamps("overlapping", "tokens/*/*.bin") == tokens
+
+
+@pytest.mark.parametrize("loss", ["edited data", "deleted data", "deleted checkpoints"])
+def test_held_out_chats_that_cannot_be_proved_are_refused(loss):
+    if loss == "edited data":
+        Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("red", "pink"))
+    elif loss == "deleted data":
+        Path("chats.jsonl").unlink()
+    else:
+        shutil.rmtree("finished/checkpoints")
+    with pytest.raises(SystemExit, match=r"cannot be found again\. Give --prompts"):
+        main(["eval", "finished.yaml"])
+    run("eval", "finished.yaml", "--prompts", "validation.jsonl", *SHORT)
+
+
 def test_an_export_decodes_as_it_did_and_the_old_speed_up_stays_in_the_report():
     before = json.loads(Path("finished/eval.json").read_text())
     run("eval", "finished/recipe.yaml", *SHORT)

@@ -1,0 +1,112 @@
+"""What a token cache knows of its rows: which are held out, and which have a copy on the other side.
+
+split.safetensors has an entry for each row of the sources. held-out.jsonl has a line for each held-out row,
+which is blank unless the row is a chat.
+"""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save
+
+from draftsmith.data.copies import RowTable, turn_keys
+from draftsmith.data.rows import Chat, parse_row
+from draftsmith.data.sources import Row, read_rows
+from draftsmith.data.tokenise import RowTokeniser
+from draftsmith.data.unusable import UnusableRow
+from draftsmith.data.values import decoded
+from draftsmith.errors import UserError
+from draftsmith.files import replacing, write_whole
+from draftsmith.recipe import DataSection
+
+VERSION = 1
+TABLE, CHATS = "split.safetensors", "held-out.jsonl"
+
+
+class Split:
+    """Raises OSError, ValueError, KeyError or SafetensorError unless both files are whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with safe_open(folder / TABLE, "np") as table:
+            if table.metadata() != _header(folder):
+                raise ValueError(f"{TABLE} has another version, or {CHATS} is cut short")
+            self.samples = table.get_tensor("samples")
+            self.is_held_out, self.is_shared = table.get_tensor("is_held_out"), table.get_tensor("is_shared")
+
+    def whole_keys(self) -> np.ndarray:
+        with safe_open(self.folder / TABLE, "np") as table:
+            return table.get_tensor("whole_keys")
+
+    def held_out_lines(self, wanted: np.ndarray) -> Iterator[bytes]:
+        """The chats among the wanted rows, as JSON Lines."""
+        with (self.folder / CHATS).open("rb") as file:
+            yield from filter(bytes.strip, itertools.compress(file, wanted[self.is_held_out]))
+
+
+def source_rows(data: DataSection) -> Iterator[Row]:
+    yield from read_rows(data.train, data.max_rows)
+    yield from read_rows(data.validation)
+
+
+def write_split(folder: Path, table: RowTable, rows: Iterable[Row] | None) -> None:
+    """Reads `rows` as far as the last held-out one. They are None where none can be a chat."""
+    samples, whole_keys = np.asarray(table.samples), table.whole_keys()
+    is_held_out = (samples > 0) & np.fromfile(folder / "held_out.bin", bool)[np.cumsum(samples) - 1]
+    with replacing(folder / CHATS) as partial, partial.open("w", encoding="utf-8") as file:
+        if rows is not None:
+            held_out = itertools.compress(rows, is_held_out)
+            for key in whole_keys[is_held_out]:
+                file.write(_as_line(next(held_out, None), key))
+    columns = {
+        "samples": samples,
+        "whole_keys": whole_keys,
+        "is_held_out": is_held_out,
+        "is_shared": table.copies_of(is_held_out) | table.copies_of(~is_held_out),
+    }
+    write_whole(folder / TABLE, save(columns, _header(folder)))
+
+
+def recover_table(folder: Path, rows: Iterable[Row], tokeniser: RowTokeniser) -> RowTable:
+    """For a cache that has tokens but no split, as the first release wrote them.
+
+    Such a cache knows each sample's row only by its number, which files share. So the rows whose count of
+    samples that leaves in doubt are tokenised, and no others.
+    """
+    numbers, table, done = np.fromfile(folder / "numbers.bin", np.int64), RowTable(), 0
+    with (folder / "dropped.jsonl").open(encoding="utf-8") as file:
+        dropped = {int(json.loads(line)["place"].rpartition(":")[2]) for line in file}
+    for row in rows:
+        is_in_doubt = row.number in dropped or np.count_nonzero(numbers[done : done + 2] == row.number) != 1
+        if is_in_doubt:
+            tokenised = tokeniser(row)
+            table.add(len(tokenised.samples), tokenised.turn_keys)
+        else:
+            table.add(1, turn_keys(parse_row(row.value)))
+        done += table.samples[-1]
+    if not done == len(numbers) == (folder / "held_out.bin").stat().st_size:
+        raise ValueError("the samples do not match the rows")
+    return table
+
+
+def _header(folder: Path) -> dict[str, str]:
+    return {"version": str(VERSION), "chat_bytes": str((folder / CHATS).stat().st_size)}
+
+
+def _as_line(row: Row | None, key: int) -> str:
+    try:
+        parsed = parse_row(row.value) if row else None
+    except UnusableRow:
+        parsed = None
+    if row is None or parsed is None or turn_keys(parsed)[-1] != key:
+        raise UserError("The data changed while it was being read. Run the command again.")
+    if not isinstance(parsed, Chat):
+        return "\n"
+    value = decoded(row.value)
+    if value.get("category") is None:  # `eval` groups its results by this
+        value = value | {"category": Path(row.source).name}
+    return json.dumps(value, default=str) + "\n"
