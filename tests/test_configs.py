@@ -10,6 +10,8 @@ from transformers import AutoConfig
 from draftsmith.errors import UserError
 from draftsmith.models.algorithms import build_empty
 from draftsmith.models.formats import serving_problems
+from draftsmith.models.formats.architectures import target_architecture
+from draftsmith.models.formats.serving import ENGINES
 from draftsmith.models.resolve import default_aux_layers, resolve_config
 from draftsmith.models.start import check_warm_start
 from draftsmith.recipe import DraftSection
@@ -57,6 +59,8 @@ def test_a_shipped_recipe_builds_a_draft_that_both_engines_serve(path):
         check_warm_start(loaded, config)
     assert build_empty(config).fc.weight.shape == (target.width, len(config.aux_layers) * target.width)
     assert serving_problems(config, target) == {"vllm": [], "sglang": []}
+    architecture = target_architecture(target)
+    assert all(engine.hands_over_states(architecture, config.algorithm) for engine in ENGINES.values())
 
 
 def test_the_default_dflash_is_the_published_one():

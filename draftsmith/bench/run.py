@@ -3,6 +3,7 @@
 import itertools
 import logging
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,22 @@ from draftsmith.engines.generate import Request
 from draftsmith.engines.sampling import Sampling
 from draftsmith.engines.serving.client import Expected, Server
 from draftsmith.engines.serving.launch import Launcher, find_engine
+from draftsmith.engines.versions import check_engine_version
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
-from draftsmith.models.formats import read_draft, serve_commands, serving_problems, without_copies
+from draftsmith.models.formats import (
+    min_versions,
+    read_draft,
+    serve_commands,
+    serve_notes,
+    serving_problems,
+    without_copies,
+)
+from draftsmith.models.formats.files import CONFIG, fetch, read_json
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import EngineSection
+from draftsmith.redaction import redact
 from draftsmith.report import identify_draft
 from draftsmith.spec import read_target
 
@@ -39,7 +50,10 @@ def bench(
     subject: Subject, options: BenchOptions, section: EngineSection, logs: Path, urls: Urls | None = None
 ) -> dict[str, Any]:
     job = _Bench(subject, options)
-    engine = job.use_servers(urls, section.timeout) if urls else job.start_servers(section, logs)
+    try:
+        engine = job.use_servers(urls, section.timeout) if urls else job.start_servers(section, logs)
+    except UserError as error:  # it may quote an engine's log, which repeats the engine's arguments
+        raise UserError(redact(str(error))) from None
     comparison = job.compare()
     summary = summarise(job.timings, job.requests, job.template.stop_ids)
     return {
@@ -53,8 +67,9 @@ def bench(
         "runs": summary["runs"],
         "best": summary["best"],
         "comparison": comparison,
-        "warnings": job.warnings + summary["warnings"],
-        "serve_commands": job.serve_commands(summary["best"]),
+        "warnings": [redact(warning) for warning in job.warnings + summary["warnings"]],
+        "serve_commands": job.serve_commands(summary["best"], engine),
+        "serve_notes": serve_notes(job.checkpoint.config, job.info) if job.checkpoint else {},
     }
 
 
@@ -66,6 +81,7 @@ class _Bench:
         self.info = read_target(subject.target)
         self.template = load_template(subject.target, subject.chat_template, subject.template_options)
         self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
+        self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
         self.draft_id = subject.draft and identify_draft(subject.draft)
         self.requests: list[Request] = []
         self.timings: list[Timing] = []
@@ -81,6 +97,8 @@ class _Bench:
             raise UserError(
                 " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
             )
+        python = str(section.python or sys.executable)
+        check_engine_version(python, engine, min_versions(config)[engine], "This draft")
         depths = sorted(set(self.options.draft_tokens) or {-(-config.depth // part) for part in (4, 2, 1)})
         flags = {depth: self._speculation(engine, depth) for depth in depths}
         workload = self._workload(self.info.max_positions)
@@ -165,13 +183,15 @@ class _Bench:
         self.warnings += differences(comparison)
         return comparison
 
-    def serve_commands(self, best: list[dict[str, Any]]) -> dict[str, str]:
+    def serve_commands(self, best: list[dict[str, Any]], engine: str) -> dict[str, str]:
         """With the number of tokens that won at the lightest load where any did."""
         if not (self.checkpoint and self.subject.draft):
             return {}
         config = self.checkpoint.config
         depth = next((load["draft_tokens"] for load in best if load["draft_tokens"]), config.depth)
-        return serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
+        commands = serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
+        # Another trainer's layout may hold keys that only one engine reads, so vouch only for the one timed.
+        return {name: command for name, command in commands.items() if self.is_export or name == engine}
 
 
 def _cut(requests: list[Request], tokens: int) -> list[Request]:

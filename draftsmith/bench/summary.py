@@ -14,7 +14,7 @@ from draftsmith.engines.generate import Request
 from draftsmith.errors import printable
 from draftsmith.report.verdict import outcome
 
-MOST_PAST_THE_END = 0.1  # share of a pass's tokens
+MAX_PAST_THE_END = 0.1  # share of a pass's tokens
 NOISE = 1.1
 REMARKS = {"faster": "", "same": " (no clear gain)", "slower": " (slower)"}
 
@@ -69,19 +69,26 @@ def _doubts(timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Co
 
     passes = [timing.timed for timing in timings]
     past = max(sum(map(past_the_end, timed.answers)) / timed.tokens for timed in passes)
-    doubts = {
-        "The server with the draft counted no drafted tokens. It has no draft, or its metrics are off.": any(
-            timing.draft_tokens != 0 and not timing.timed.acceptance for timing in timings
-        ),
-        "A server did not keep to the lengths asked for, so the passes did not do the same work.": not all(
-            map(is_as_asked, passes)
-        ),
-        f"To keep the lengths equal, up to {past:.0%} of a pass's tokens came after an answer's end. "
-        "Acceptance on those may not be typical.": past > MOST_PAST_THE_END,
-        f"There are only {len(requests)} prompts, so a batch held copies of one. Give more, above all for a "
-        "mixture of experts.": len(requests) < max(timing.concurrency for timing in timings),
-    }
-    return [doubt for doubt, applies in doubts.items() if applies]
+    doubts = []
+    if any(timing.draft_tokens != 0 and not timing.timed.acceptance for timing in timings):
+        doubts.append(
+            "The server with the draft counted no drafted tokens. It has no draft, or its metrics are off."
+        )
+    if not all(map(is_as_asked, passes)):
+        doubts.append(
+            "A server did not keep to the lengths asked for, so the passes did not do the same work."
+        )
+    if past > MAX_PAST_THE_END:
+        doubts.append(
+            f"To keep the lengths equal, up to {past:.0%} of a pass's tokens came after an answer's end. "
+            "Acceptance on those may not be typical."
+        )
+    if len(requests) < max(timing.concurrency for timing in timings):
+        doubts.append(
+            f"There are fewer prompts ({len(requests)}) than clients, so a batch held copies of one. "
+            "Give more, above all for a mixture of experts."
+        )
+    return doubts
 
 
 def _too_good(runs: list[dict[str, Any]]) -> list[str]:
@@ -120,4 +127,4 @@ def print_result(result: dict[str, Any]) -> None:
         print(printable(f"Warning: {warning}"))
     command = result["serve_commands"].get(result["engine"])
     if command and any(outcome(load["speedup"]) == "faster" for load in result["best"]):
-        print(printable(f"\nServe it with:\n\n{command}"))
+        print(printable(f"\nServe it with:\n\n# {result['serve_notes'][result['engine']]}\n{command}"))

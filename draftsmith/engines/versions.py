@@ -8,7 +8,9 @@ from packaging.version import InvalidVersion, Version
 from draftsmith.errors import UserError
 from draftsmith.models.formats.serving import ENGINE_NAMES
 
-MIN_CAPTURE_VERSIONS = {"vllm": "0.30.0", "sglang": "0.5.23"}
+# vLLM lays its captured states out as the connector reads them from 0.29, and relays them in a pipeline
+# from 0.30. SGLang gained --enable-return-aux-hidden-states in 0.5.23.
+MIN_CAPTURE_VERSIONS: dict[str, str] = {"vllm": "0.30.0", "sglang": "0.5.23"}
 
 PRINT_VERSION = """
 import importlib.metadata, sys

@@ -84,7 +84,9 @@ def test_a_gain_within_the_noise_is_not_recommended(capsys):
 def test_unequal_work_is_flagged():
     timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
     warnings = " ".join(summary.summarise([timing], [Request([1], 5)], {2})["warnings"])
-    assert "did not keep to the lengths" in warnings and "50% of" in warnings and "only 1 prompts" in warnings
+    assert (
+        "did not keep to the lengths" in warnings and "50% of" in warnings and "fewer prompts (1)" in warnings
+    )
 
 
 def test_a_speed_up_that_the_draft_cannot_explain_is_flagged():

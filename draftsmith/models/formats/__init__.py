@@ -2,7 +2,7 @@
 
 from draftsmith.models.formats.conversion import convert, without_copies
 from draftsmith.models.formats.read import Checkpoint, load_draft, read_draft
-from draftsmith.models.formats.serving import serve_commands, serving_problems
+from draftsmith.models.formats.serving import min_versions, serve_commands, serve_notes, serving_problems
 from draftsmith.models.formats.translate import read_config
 from draftsmith.models.formats.write import write_draft
 
@@ -10,9 +10,11 @@ __all__ = [
     "Checkpoint",
     "convert",
     "load_draft",
+    "min_versions",
     "read_config",
     "read_draft",
     "serve_commands",
+    "serve_notes",
     "serving_problems",
     "without_copies",
     "write_draft",

@@ -1,21 +1,31 @@
-"""The model card of an export."""
+"""The model card of an export. It is published, so it holds no local path."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
+from huggingface_hub import try_to_load_from_cache
 
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.formats.serving import ENGINE_NAMES, serve_commands, serving_problems
+from draftsmith.models.formats.architectures import target_architecture
+from draftsmith.models.formats.serving import (
+    ENGINE_NAMES,
+    TITLES,
+    serve_commands,
+    serve_notes,
+    serving_problems,
+)
 from draftsmith.spec import TargetInfo
-
-TITLES = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
 
 
 def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:
     metadata: dict[str, object] = {"tags": ["speculative-decoding", config.algorithm, "draftsmith"]}
-    if not Path(target.name).exists():  # the Hub refuses a card whose base model is not one of its ids
-        metadata["base_model"] = target.name
+    placeholders = "`DRAFT` stands for this folder or its Hub id"
+    if is_hub_id(target.name):
+        metadata["base_model"] = title = target_name = target.name
+    else:
+        title, target_name = f"a {target_architecture(target)} model", "TARGET"
+        placeholders += ", and `TARGET` for the model that the draft was made for"
     rows = {
         "Parameters": f"{parameters:,}",
         "Layers": config.layers,
@@ -26,17 +36,29 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
     }
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
-        f"# {TITLES[config.algorithm]} draft for {_cell(target.name)}\n",
+        f"# {TITLES[config.algorithm]} draft for {_cell(title)}\n",
         "A draft model for speculative decoding, exported by Draftsmith. It runs only beside its target.\n",
         "| | |\n|---|---|",
         *(f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()),
-        "\n## Serving\n\n`DRAFT` stands for this folder or its Hub id.\n",
+        f"\n## Serving\n\n{placeholders}.\n",
     ]
-    for engine, command in serve_commands("DRAFT", config, target).items():
-        lines.append(f"{ENGINE_NAMES[engine]}:\n\n```sh\n{command}\n```\n")
-    for problems in serving_problems(config, target).values():
-        lines += [f"- {problem}" for problem in problems]
+    notes = serve_notes(config, target)
+    for engine, command in serve_commands("DRAFT", config, target, target_name).items():
+        lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(notes[engine])}\n\n```sh\n{command}\n```\n")
+    for engine, problems in serving_problems(config, target).items():
+        if problems:
+            lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(' '.join(problems))}\n")
     return "\n".join(lines).rstrip() + "\n"
+
+
+def is_hub_id(name: str) -> bool:
+    """Of a model that has been read. A folder that has gone since then can look just like an id."""
+    if Path(name).expanduser().exists():
+        return False
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except ValueError:  # not the form of an id
+        return False
 
 
 def _cell(value: object) -> str:

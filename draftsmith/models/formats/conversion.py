@@ -6,6 +6,7 @@ from pathlib import Path
 from draftsmith.ends import load_ends
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
+from draftsmith.models.formats.card import is_hub_id
 from draftsmith.models.formats.read import Checkpoint, drop_shared, read_draft
 from draftsmith.models.formats.write import check_destination, write_draft
 from draftsmith.recipe import TargetSection
@@ -20,7 +21,8 @@ def convert(
     target = read_target(target_section)
     checkpoint = without_copies(read_draft(source, target, aux_layers), target_section)
     dtype = checkpoint.tensors["fc.weight"].dtype
-    write_draft(out, checkpoint.config, checkpoint.tensors, target, {"Converted from": source}, dtype)
+    facts = {"Converted from": source} if is_hub_id(source) else {}
+    write_draft(out, checkpoint.config, checkpoint.tensors, target, facts, dtype)
     return checkpoint.config
 
 
