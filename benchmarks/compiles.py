@@ -13,7 +13,6 @@ from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, compiled_graphs, make_parser, print_row, start_table
 from benchmarks.step import draft_config, our_step, train_options
 from draftsmith.models.algorithms import ALGORITHMS
-from draftsmith.models.compiler import set_compilation
 
 STEPS = (1, 2, 4, 8, 16, 32) if IS_GPU else (1, 2, 4, 8)
 
@@ -23,14 +22,16 @@ def main() -> None:
     parser.add_argument("options", nargs="*", metavar="train.key=value")
     parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
     arguments = parser.parse_args()
-    info, options = workloads.target_info(arguments.shape), train_options(arguments.options)
+    info, options = (
+        workloads.target_info(arguments.shape),
+        train_options(arguments.options) | {"compile": True},
+    )
     start_table(arguments.shape, "Algorithm", "Workload", *(f"After step {step}" for step in STEPS))
     for algorithm in arguments.algorithm or ALGORITHMS:
         for name in arguments.workload or ["ragged" if IS_GPU else "small"]:
             torch.compiler.reset()
             workload, before = replace(workloads.WORKLOADS[name], is_ragged=True), compiled_graphs()
             step, counts = our_step(draft_config(algorithm, info), info, workload, options), []
-            set_compilation(True)
             with torch.compiler.set_stance(force_backend=None if IS_GPU else "eager"):
                 for _ in range(STEPS[-1]):
                     step()

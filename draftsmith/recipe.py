@@ -43,7 +43,7 @@ class TargetSection(Section):
     dtype: Dtype = "auto"
     """`auto` is the checkpoint's own, or float32 on a processor without 16-bit instructions."""
     trust_remote_code: bool = False
-    """Run model and tokenizer code that ships with the checkpoint."""
+    """Run code that ships with the checkpoint, and Hub kernels that its quantised weights need."""
 
 
 class DraftSection(Section):
@@ -223,6 +223,10 @@ class TrainSection(Section):
     `fp8` is bf16 with FP8 products in the layers and the head."""
     attention: Literal["flex", "flash"] = "flex"
     """The draft's kernel on a GPU. `flash` serves Eagle3 with all its anchors, and `flex` all else."""
+    compile: Literal["auto"] | bool = "auto"
+    """Or `true` or `false`. Whether to compile the draft's and the target's layers: `auto` does on a GPU."""
+    use_planner: bool = True
+    """Estimate memory and disk first, choose sizes that fit, and refuse a run that cannot."""
     pack_tokens: PositiveInt = 8192
     """Tokens that go through the target at once. A longer sample goes alone. Affects memory only.
     Unless given, it is lowered if a GPU needs that, as are the next two."""

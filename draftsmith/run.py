@@ -13,19 +13,17 @@ from draftsmith.data.held_out import store_held_out
 from draftsmith.data.show import describe_dropped
 from draftsmith.engines.backends import open_source
 from draftsmith.engines.regenerate import regenerate
-from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.errors import UserError
 from draftsmith.models import advice, formats
 from draftsmith.models.algorithms import build_empty
-from draftsmith.models.compiler import set_compilation
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.scoring import needs_teacher
 from draftsmith.models.start import start_draft
-from draftsmith.plan.check import check_memory, explain_out_of_memory, fit_to_device, log_peak
-from draftsmith.plan.machine import Machine, is_streamed
+from draftsmith.plan.check import explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.plan.workload import Workload
+from draftsmith.preflight import preflight
 from draftsmith.recipe import Recipe
 from draftsmith.recipe_file import write_run_recipe
 from draftsmith.spec import CaptureSpec
@@ -49,33 +47,25 @@ def train(recipe: Recipe) -> Path:
     job = describe(recipe)
     check_layout(recipe.parallel, world_size(), job.config.heads)
     choose_device()
-    with directory.claim(recipe.output_dir):
+    with directory.claim(recipe.output_dir), join_world(recipe.parallel) as world:
         report.check_folder(recipe.output_dir)
-        # Before the ranks join, so that no collective times out however long this takes.
-        if recipe.data.regenerate:
-            _check_before_the_wait(job)
-            regenerate(recipe)
-        corpus = prepare(recipe)
-        for line in describe_dropped(corpus.summary):
-            logger.warning("%s", line)
-        with join_world(recipe.parallel) as world:
-            workload = Workload.of(corpus)
-            estimate = fit_to_device(job, workload, world)
-            try:
-                _train(job, corpus, world)
-            except torch.OutOfMemoryError as error:
-                raise UserError(f"{explain_out_of_memory(estimate, workload.longest)}\n{error}") from None
-            finally:
-                set_compilation(False)
-            if estimate:
-                log_peak(estimate, world.device)
+        estimate, longest = None, 0
+        try:
+            job = preflight(job, world)
+            # Ranks wait for these on file locks, so no collective times out however long they take.
+            if recipe.data.regenerate:
+                regenerate(recipe)
+            corpus = prepare(recipe)
+            for line in describe_dropped(corpus.summary):
+                logger.warning("%s", line)
+            longest = int(corpus.lengths.max())
+            job, estimate = fit_to_device(job, Workload.of(corpus), world)
+            _train(job, corpus, world)
+        except torch.OutOfMemoryError as error:
+            raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
+        if estimate:
+            log_peak(estimate, world.device)
     return recipe.output_dir / "draft"
-
-
-def _check_before_the_wait(job: Job) -> None:
-    check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())
-    if is_streamed(job.recipe):
-        import_mooncake()
 
 
 def _train(job: Job, corpus: Corpus, world: World) -> None:
@@ -107,7 +97,7 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
     with open_source(recipe, spec, corpus, world.device, needs_final) as source:
         draft = _start(job, source.teacher, corpus)
         untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
-        trainer = Trainer(draft, objective, section, world)
+        trainer = Trainer(draft, objective, section, world, job.kernels)
         if start:
             checkpoints.restore(start, trainer.optimizer)
         logger.info(

@@ -1,5 +1,6 @@
 """What is known of the target from its config alone, and which of its states a draft reads."""
 
+import os
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +15,8 @@ from transformers import AutoConfig
 
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe, TargetSection
+
+DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,9 @@ def target_config(section: TargetSection) -> Any:
 @lru_cache(maxsize=8)
 def _load_config(model: str, trust_remote_code: bool, content: bytes | None) -> Any:
     """Asks the Hub once. `content` is there so that a folder's config is loaded again if it changes."""
-    return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    config._attn_implementation = config._experts_implementation = None  # a config can name Hub kernels
+    return config
 
 
 def read_target(section: TargetSection) -> TargetInfo:
@@ -117,7 +122,28 @@ def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
 def default_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
+    _refuse_unusable_gpus()
     return torch.device("cpu")
+
+
+def _refuse_unusable_gpus() -> None:
+    """With a driver that is too old, torch only warns, and the job would crawl on the CPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not visible.strip().startswith((*"0123456789", "GPU-", "MIG-")):
+        return
+    # The count comes from NVML, which works with any driver. A build without CUDA counts none.
+    if not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
+        return
+    try:
+        torch.cuda.init()
+        cause = ""
+    except (RuntimeError, AssertionError) as error:
+        cause = f"\n{error}"
+    raise UserError(
+        f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it. Update the driver, or "
+        "install a torch that is built for the driver's CUDA version, which `nvidia-smi` shows. To run on "
+        f"the CPU, set CUDA_VISIBLE_DEVICES=''.{cause}"
+    )
 
 
 def has_fast_bf16() -> bool:

@@ -1,7 +1,9 @@
 """The commands that make a draft, or what it is trained on."""
 
 import logging
+import os
 import shlex
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +58,23 @@ def plan(
         print_json(result)
     else:
         print(printable(show.format_plan(result)))
+
+
+def doctor(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Run the start-up checks alone, and print what a bug report needs."""
+    loaded = read_recipe(recipe, overrides)
+    from draftsmith import preflight
+
+    diagnosis = preflight.doctor(loaded)
+    is_first = os.environ.get("RANK", "0") == "0"
+    if is_first and as_json:
+        print_json(diagnosis)
+    elif is_first:
+        print(printable(preflight.format_diagnosis(diagnosis)))
+    if not diagnosis["ok"]:
+        if not is_first:
+            time.sleep(10)  # torchrun ends the first rank as soon as another fails, so let it print
+        raise UserError(diagnosis["checks"][-1]["detail"])
 
 
 def prepare(

@@ -70,4 +70,4 @@ def open_engine(
     elif recipe.engine.urls:
         raise UserError(f"engine.urls needs engine.backend to name those engines: {', '.join(BACKENDS)}.")
     else:
-        yield LocalSource(load_target(recipe.target, device), spec)
+        yield LocalSource(load_target(recipe.target, device), spec, recipe.train.compile)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,13 +27,15 @@ logger = logging.getLogger(__name__)
 
 
 class LocalSource:
-    def __init__(self, target: Target, spec: CaptureSpec) -> None:
+    def __init__(self, target: Target, spec: CaptureSpec, compile_: Literal["auto"] | bool = "auto") -> None:
         self.target, self.teacher, self.aux_layers = target, target.teacher, spec.aux_layers
         self._layers = CompiledLayers([])
         self.can_pack = self._packing_is_exact()
+        if compile_ == "auto":
+            compile_ = target.device.type == "cuda"
         if not self.can_pack:
             logger.info("This target's documents cannot share a pass, so they are captured one at a time.")
-        elif target.device.type == "cuda" and target.info.width >= LEAST_COMPILED_WIDTH:
+        elif compile_ and target.info.width >= LEAST_COMPILED_WIDTH:
             self.compile()
 
     def request(self, request: Request) -> Callable[[], Features]:

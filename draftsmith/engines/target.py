@@ -14,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from draftsmith.engines.attention import MASKED
 from draftsmith.engines.cpu import keep_freed_memory, tune_for_cpu
+from draftsmith.engines.hub_kernels import avoid_hub_kernels
 from draftsmith.engines.kv_cache import KVCache
 from draftsmith.errors import UserError
 from draftsmith.recipe import TargetSection
@@ -115,13 +116,16 @@ def load_target(section: TargetSection, device: torch.device | str) -> Target:
 
 
 def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> Any:
-    loader, _ = model_loader(section)
+    loader, config = model_loader(section)
+    avoid_hub_kernels(section, config)
     if not sys.stderr.isatty():
         disable_progress_bar()
     try:
         model, report = loader.from_pretrained(
             section.model,
+            config=config,
             dtype=info.dtype,
+            use_kernels=False,  # they are remote code, and keep the layers from compiling
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below
             trust_remote_code=section.trust_remote_code,

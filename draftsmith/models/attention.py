@@ -10,8 +10,10 @@ from draftsmith.data.pack import to_device
 from draftsmith.models import kernels, meter
 from draftsmith.models.compiler import compiled, device_type, is_compilation_on, widen
 from draftsmith.models.flash import find_flash
+from draftsmith.models.plain_attention import Chunked
 
-_prefers_flash = False
+DEFAULT_KERNELS = ("flex", "blockwise")
+_allowed_kernels: tuple[str, ...] = DEFAULT_KERNELS
 
 
 class Places:
@@ -54,10 +56,9 @@ class Places:
         return choose_kernel(starts, stops, self.context_rows, self.device)
 
 
-def prefer_flash(is_preferred: bool) -> None:
-    """Train with a flash kernel in place of FlexAttention, wherever the ranges and heads allow."""
-    global _prefers_flash
-    _prefers_flash = is_preferred
+def allow_kernels(names: tuple[str, ...]) -> None:
+    global _allowed_kernels
+    _allowed_kernels = names
 
 
 def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:
@@ -65,12 +66,16 @@ def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torc
     kernel, pairs = None, int((stops - starts).sum())
 
     def build(queries: Tensor, values: Tensor) -> kernels.Kernel:
-        flash = find_flash(queries, values) if _prefers_flash else None
-        if flash and kernels.Runs.suit(starts, stops, keys):
-            return kernels.Runs(starts, stops, device, flash)
-        if device_type(device) == "cpu":
-            return kernels.Blockwise(starts, stops)
-        return (kernels.Flex if is_compilation_on() else kernels.Dense)(starts, stops, keys, device)
+        is_cpu = device_type(device) == "cpu"
+        for name in _allowed_kernels:
+            flash = find_flash(queries, values) if name == "flash" else None
+            if flash and kernels.Runs.suit(starts, stops, keys):
+                return kernels.Runs(starts, stops, device, flash)
+            if name == "blockwise" and is_cpu:
+                return kernels.Blockwise(starts, stops)
+            if name == "flex" and not is_cpu and is_compilation_on():
+                return kernels.Flex(starts, stops, keys, device)
+        return Chunked(starts, stops)
 
     def metered(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal kernel

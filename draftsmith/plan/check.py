@@ -21,39 +21,52 @@ logger = logging.getLogger(__name__)
 
 LEAST_PARAMETERS = 1 << 20  # a smaller draft is not worth a trace
 LEAST_ACTIVATIONS = 0.5  # of their estimate: a job is refused only if it would not fit even so
+OVERRIDE = "If that estimate is wrong, set train.use_planner=false."
 
 
-def fit_to_device(job: Job, workload: Workload, world: World) -> MemoryEstimate | None:
-    """Writes lowered sizes into the job's recipe. Every rank must call it, and all choose the same."""
+def fit_to_device(job: Job, workload: Workload, world: World) -> tuple[Job, MemoryEstimate | None]:
+    """The job with sizes that fit. Every rank must call it, and all choose the same."""
     machine, section = Machine.here(), job.recipe.train
     machine = replace(machine, memory=-world.most(-machine.memory))
-    if not (estimate := check_memory(job, workload, machine)):
-        return None
+    estimate = check_memory(job, workload, machine, warns=True)
+    if world.most(int(estimate is None)) or estimate is None:
+        return job, None
     _check_disk(job, estimate, world)
     usual = vars(choose_tiling(job.config, section, machine.gpus > 0)) | {"pack_tokens": section.pack_tokens}
-    for key, size in estimate.sizes.items():
-        if size != usual[key]:
-            logger.info("To fit in memory, train.%s is %d.", key, size)
-            setattr(section, key, size)
+    lowered = {key: size for key, size in estimate.sizes.items() if size != usual[key]}
+    for key, size in lowered.items():
+        logger.info("To fit in memory, train.%s is %d.", key, size)
     if estimate.peak > machine.usable:
         logger.warning(
             "This run may run out of memory: it needs about %s of %s. `draftsmith plan` says what to change.",
             *(describe_size(estimate.peak), describe_size(machine.memory)),
         )
-    return estimate
+    return job.changed("train", **lowered), estimate
 
 
-def check_memory(job: Job, workload: Workload, machine: Machine) -> MemoryEstimate | None:
-    if sum(weight.numel() for weight in build_empty(job.config).parameters()) < LEAST_PARAMETERS:
+def check_memory(
+    job: Job, workload: Workload, machine: Machine, warns: bool = False
+) -> MemoryEstimate | None:
+    """None if there is no estimate. A fault in the planner must not stop a run that would work."""
+    parameters = sum(weight.numel() for weight in build_empty(job.config).parameters())
+    if not job.recipe.train.use_planner or parameters < LEAST_PARAMETERS:
         return None
-    setting = Setting.of(job, machine, world_size(), workload)
-    estimate = setting.fitted()
-    if estimate.resident + LEAST_ACTIVATIONS * (estimate.peak - estimate.resident) > machine.memory:
-        raise UserError(
-            f"This run needs about {describe_size(estimate.peak)}, and the {machine.name} has "
-            f"{describe_size(machine.memory)}. {find_remedy(setting)} `draftsmith plan` shows what takes it."
-        )
-    return estimate
+    try:
+        setting = Setting.of(job, machine, world_size(), workload)
+        estimate = setting.fitted()
+        if estimate.resident + LEAST_ACTIVATIONS * (estimate.peak - estimate.resident) <= machine.memory:
+            return estimate
+        remedy = find_remedy(setting)
+    except Exception as error:
+        if warns:
+            logger.warning(
+                "The planner failed, so memory is not checked: %s: %s", type(error).__name__, error
+            )
+        return None
+    raise UserError(
+        f"This run needs about {describe_size(estimate.peak)}, and the {machine.name} has "
+        f"{describe_size(machine.memory)}. {remedy} `draftsmith plan` shows what takes it. {OVERRIDE}"
+    )
 
 
 def _check_disk(job: Job, estimate: MemoryEstimate, world: World) -> None:
@@ -63,7 +76,7 @@ def _check_disk(job: Job, estimate: MemoryEstimate, world: World) -> None:
     if world.most(int(will_save and needed > free)):
         raise UserError(
             f"A checkpoint takes {describe_size(needed)}, and {job.recipe.output_dir} has "
-            f"{describe_size(free)} free. Make room, or choose another output_dir."
+            f"{describe_size(free)} free. Make room, or choose another output_dir. {OVERRIDE}"
         )
 
 

@@ -70,7 +70,9 @@ class Setting:
             dtype = (info.config.dtype or torch.bfloat16) if recipe.target.dtype == "auto" else info.dtype
             info = replace(info, dtype=dtype)
             recipe.train.precision = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
-        target = EmptyTarget(recipe.target, info, machine.gpus > 0)
+        target = EmptyTarget(
+            recipe.target, info, machine.gpus > 0, recipe.engine.backend not in ("vllm", "sglang")
+        )
         return cls(replace(job, recipe=recipe, target=info), machine, ranks, workload, target)
 
     @property
@@ -82,10 +84,7 @@ class Setting:
         return CaptureSpec(self.job.target, self.job.config.aux_layers)
 
     def changed(self, section: str, **values: object) -> "Setting":
-        recipe = self.recipe.model_copy(
-            update={section: getattr(self.recipe, section).model_copy(update=values)}
-        )
-        return replace(self, job=replace(self.job, recipe=recipe))
+        return replace(self, job=self.job.changed(section, **values))
 
     def estimate(self, rank: int = 0) -> MemoryEstimate:
         """With the sizes as they stand. The first rank has the largest shards."""

@@ -15,6 +15,7 @@ from draftsmith.models import meter
 from draftsmith.models.algorithms import build
 from draftsmith.models.compiler import wide_dtype
 from draftsmith.models.draft import Context
+from draftsmith.models.kernel_choice import KernelChoice
 from draftsmith.models.resolve import resolve_objective
 from draftsmith.models.rounds import Plan, Tile, choose_anchors, plan_pack
 from draftsmith.models.scoring import Totals
@@ -56,7 +57,7 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
     """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
     ledger, marks, held = Ledger(), {}, []
     with ledger:
-        trainer = _empty_trainer(job, world)
+        trainer = _empty_trainer(job, world, is_gpu)
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
     plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
@@ -76,13 +77,14 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         return last
 
     trainer.draft.hidden = hidden  # type: ignore[method-assign]
-    with ledger, as_on_device(is_gpu, ledger), torch.set_grad_enabled(is_training):
+    with ledger, as_on_device(is_gpu, trainer.kernels.compile, ledger), torch.set_grad_enabled(is_training):
         features = _empty_features(job, plan, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live
         if is_training:
             trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
         else:
-            trainer.scorer.score(plan, features, Totals.zeros(tiling.depth, META))
+            with trainer.kernels.in_use():
+                trainer.scorer.score(plan, features, Totals.zeros(tiling.depth, META))
     with_masks = ledger.live
     plan.tiles.clear()
     other_masks = (with_masks - ledger.live) * sum(pairs[:-1]) // pairs[-1]  # each tile keeps its own
@@ -98,8 +100,10 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
 def count_operations(job: Job, pack: Pack) -> int:
     """Floating-point operations of the draft's forward and backward passes over a pack."""
-    with Ledger() as ledger, as_on_device(True, ledger):
-        trainer = _empty_trainer(job, World(device=META))
+    with Ledger() as ledger, as_on_device(True, True, ledger):
+        trainer = _empty_trainer(
+            replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META), True
+        )
         tiling = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
         plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup())
         features = _empty_features(job, plan, trainer.scorer.needs_teacher)
@@ -107,7 +111,7 @@ def count_operations(job: Job, pack: Pack) -> int:
     return meter.read()
 
 
-def _empty_trainer(job: Job, world: World) -> Trainer:
+def _empty_trainer(job: Job, world: World, is_gpu: bool) -> Trainer:
     recipe, target = job.recipe, job.target
     with META:
         embedding = torch.empty(target.vocab_size, target.width, dtype=target.dtype)
@@ -115,7 +119,10 @@ def _empty_trainer(job: Job, world: World) -> Trainer:
         draft = build(job.config, Teacher(embedding, embedding if is_tied else torch.empty_like(embedding)))
     if job.config.own_head:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
-    trainer = Trainer(draft, resolve_objective(recipe.loss, job.config.algorithm), recipe.train, world)
+    kernels = job.kernels or KernelChoice.asked_for(recipe.train, is_gpu)
+    trainer = Trainer(
+        draft, resolve_objective(recipe.loss, job.config.algorithm), recipe.train, world, kernels
+    )
     _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
     return trainer
 

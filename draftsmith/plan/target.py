@@ -18,6 +18,7 @@ from transformers.initialization import no_tie_weights
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from draftsmith.engines.attention import packing
+from draftsmith.engines.hub_kernels import is_dequantised
 from draftsmith.engines.local import CPU_ROWS
 from draftsmith.errors import UserError
 from draftsmith.models.compiler import rehearsal
@@ -42,10 +43,14 @@ class TargetBytes:
 class EmptyTarget:
     """Built as transformers would load it, so without the prediction layers that it leaves out."""
 
-    def __init__(self, section: TargetSection, info: TargetInfo, is_gpu: bool) -> None:
+    def __init__(
+        self, section: TargetSection, info: TargetInfo, is_gpu: bool, in_transformers: bool = True
+    ) -> None:
         self.section, self.info, self.is_gpu = section, info, is_gpu
         self.loader, self.config = model_loader(section)
         self.quantisation: dict[str, Any] = getattr(self.config, "quantization_config", None) or {}
+        if in_transformers and is_dequantised(section, self.quantisation):
+            self.quantisation = {}
         self._ranks: dict[tuple, TargetBytes] = {}
         self._prefills: dict[tuple, int] = {}
 

@@ -112,6 +112,6 @@ def _flex(inputs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor]:
     return _Fused.apply(lambda: (output.detach(), lse.detach()), *inputs, output, lse)
 
 
-def as_on_device(is_gpu: bool, ledger: Ledger) -> AbstractContextManager[None]:
+def as_on_device(is_gpu: bool, is_compiled: bool, ledger: Ledger) -> AbstractContextManager[None]:
     """Sends a draft's meta tensors down the paths that they would take on a GPU, or on a processor."""
-    return rehearsal("cuda", partial(_fused, ledger)) if is_gpu else rehearsal("cpu")
+    return rehearsal("cuda" if is_gpu else "cpu", partial(_fused, ledger) if is_compiled else None)

@@ -1,6 +1,6 @@
 """What a recipe comes to, before any model loads."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from draftsmith.data.corpus import Corpus
@@ -12,6 +12,7 @@ from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.formats import files
 from draftsmith.models.formats.translate import read_config
+from draftsmith.models.kernel_choice import KernelChoice
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.start import check_warm_start
 from draftsmith.recipe import Recipe
@@ -27,6 +28,11 @@ class Job:
     target: TargetInfo
     config: DraftConfig
     loaded: formats.Checkpoint | None
+    kernels: KernelChoice | None = None  # those that passed the start-up check
+
+    def changed(self, section: str, **values: Any) -> "Job":
+        keys = getattr(self.recipe, section).model_copy(update=values)
+        return replace(self, recipe=self.recipe.model_copy(update={section: keys}))
 
     def schedule(self, corpus: Corpus) -> tuple[Schedule, int]:
         section = self.recipe.train

@@ -10,11 +10,10 @@ from draftsmith.data.pack import to_device
 from draftsmith.errors import UserError
 from draftsmith.models import meter
 from draftsmith.models.algorithms import ALGORITHMS
-from draftsmith.models.attention import prefer_flash
-from draftsmith.models.compiler import set_compilation
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.fp8 import ALIGNMENT, Fp8Weight
+from draftsmith.models.kernel_choice import KernelChoice
 from draftsmith.models.losses import Objective
 from draftsmith.models.rounds import Tiling
 from draftsmith.models.scoring import Scorer, Totals
@@ -31,16 +30,22 @@ PEAK_BF16_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989,
 
 
 class Trainer:
-    def __init__(self, draft: Draft, objective: Objective, section: TrainSection, world: World) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        objective: Objective,
+        section: TrainSection,
+        world: World,
+        kernels: KernelChoice | None = None,
+    ) -> None:
         self.draft, self.world = draft, world
+        self.kernels = kernels or KernelChoice.asked_for(section, world.device.type == "cuda")
         self.optimizer = Optimizer(draft, working_dtype(section), section, world)
-        self._fp8_weights = _use_fp8(draft, world.device) if section.precision == "fp8" else []
+        self._fp8_weights = use_fp8(draft, world.device) if self.kernels.fp8 else []
         self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
         self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         meter.read()
-        prefer_flash(section.attention == "flash")
-        set_compilation(world.device.type == "cuda")
 
     def narrow_head(self, rows: np.ndarray | None) -> None:
         """Train and validate on these rows of the head from now on, or on all."""
@@ -54,9 +59,10 @@ class Trainer:
             self.stopwatch.lap("data")
             features = batch.features()
             self.stopwatch.lap("capture")
-            self.scorer.score(
-                batch.plan, features, totals, self.optimizer.reducer.start if batch.is_last else None
-            )
+            with self.kernels.in_use():
+                self.scorer.score(
+                    batch.plan, features, totals, self.optimizer.reducer.start if batch.is_last else None
+                )
             del features
             self.stopwatch.lap("draft")
         self.optimizer.reducer.finish()
@@ -87,7 +93,10 @@ class Trainer:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         totals = self._new_totals()
         for batch in batches:
-            self.scorer.score(batch.plan, batch.features(), totals)
+            features = batch.features()
+            with self.kernels.in_use():
+                self.scorer.score(batch.plan, features, totals)
+            del features
         totals = Totals(self.world.all.add_up(totals.values).cpu())
         if not totals.rounds:
             raise UserError(
@@ -104,7 +113,7 @@ def working_dtype(section: TrainSection) -> torch.dtype:
     return torch.float32 if is_wide else torch.bfloat16
 
 
-def _use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
+def use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
     """For the layers and the head. `fc` stays in bf16: a target's raw states span too wide a range."""
     if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         raise UserError(f"{torch.cuda.get_device_name()} has no FP8. Set train.precision=bf16.")

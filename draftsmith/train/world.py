@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from draftsmith.spec import default_device
 
 TIMEOUT = timedelta(minutes=30)
 GRACE_SECONDS = 5
+MESSAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class World:
     replicas: Group = ALONE
     shards: Group = ALONE
     device: torch.device = field(default_factory=default_device)
+    hosts: Any = None  # all ranks, over gloo
 
     @property
     def is_first(self) -> bool:
@@ -40,11 +43,20 @@ class World:
         """Goes over the hosts' own network, so it does not wait for the GPU."""
         tensor = torch.tensor(value)
         if self.all.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
         return int(tensor)
 
     def barrier(self) -> None:
         self.most(0)
+
+    def any_message(self, message: str | None) -> str | None:
+        """That of one of the ranks that have one, on every rank."""
+        sender = self.most(self.all.rank if message else -1)
+        if sender < 0 or self.all.size == 1:
+            return message
+        text = bytearray((message or "").encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES))
+        dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), sender, self.hosts)
+        return text.decode(errors="replace").rstrip()
 
 
 def world_size() -> int:
@@ -69,7 +81,7 @@ def check_layout(section: ParallelSection, size: int, heads: int) -> None:
 
 
 def choose_device() -> None:
-    if torch.cuda.is_available():
+    if default_device().type == "cuda":
         index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         if index >= torch.cuda.device_count():
             raise UserError(f"This node has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
@@ -80,10 +92,10 @@ def choose_device() -> None:
 def join_world(section: ParallelSection) -> Iterator[World]:
     """Uses the caller's process group, if there is one."""
     is_ours = world_size() > 1 and not dist.is_initialized()
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size()):  # one node needs no other interface
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if is_ours:
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size()):  # one node needs no other interface
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
         # torchrun keeps its store when it restarts the ranks, with the addresses of the dead ones.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
@@ -113,4 +125,6 @@ def make_world(section: ParallelSection) -> World:
     group = SequenceGroup(axes(size // sequence, sequence)[1], ring, ulysses)
     shards = section.shards or size
     replicas, shard_group = axes(size // shards, shards)
-    return World(Group(dist.get_rank(), size, dist.group.WORLD), data, group, replicas, shard_group)
+    hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)  # a caller's own group may have only NCCL
+    everyone = Group(dist.get_rank(), size, dist.group.WORLD)
+    return World(everyone, data, group, replicas, shard_group, hosts=hosts)

@@ -7,7 +7,9 @@ from torch.nn.attention import flex_attention
 
 from draftsmith.models import attention, flash, kernels
 from draftsmith.models.compiler import rehearsal, set_compilation
+from draftsmith.models.kernel_choice import KernelChoice
 from draftsmith.models.losses import Objective
+from draftsmith.models.plain_attention import Chunked
 from tests.models import cases
 from tests.models.flash_on_cpu import flash_on_cpu
 
@@ -15,6 +17,7 @@ KERNELS = {
     "blockwise": lambda starts, stops, keys, device: kernels.Blockwise(starts, stops),
     "flex": kernels.Flex,
     "dense": kernels.Dense,
+    "chunked": lambda starts, stops, keys, device: Chunked(starts, stops),
     "torch_flash": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.torch_flash),
     "flash_attn": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.flash_attn),
 }
@@ -25,6 +28,7 @@ PRESENT += [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNEL
 @pytest.fixture(autouse=True)
 def short_padding(monkeypatch):
     monkeypatch.setattr(kernels.Flex, "LEAST_LENGTHS", (512, 256))
+    monkeypatch.setattr(Chunked, "MAX_SCORES", 20_000)
 
 
 @pytest.fixture
@@ -94,6 +98,19 @@ def test_output_lse_and_their_gradients(name, device, ranges, flash_calls, monke
         assert error < (1e-5 if device == "cpu" else 0.05)
 
 
+def test_plain_attention_keeps_no_scores_for_the_backward_pass():
+    starts, stops = np.zeros(600, int), np.arange(1, 601)
+    inputs, kept = [torch.randn(600, 2, 8, requires_grad=True) for _ in range(3)], {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        Chunked(starts, stops)(*inputs)
+    assert sum(kept.values()) == sum(tensor.nbytes for tensor in inputs)
+
+
 @pytest.mark.parametrize(("window", "copied"), [(1000, 29 + 33 + 70 + 9 + 70), (17, 29 + 17 + 47 + 9 + 57)])
 def test_each_answer_is_one_run(window, copied):
     runs = kernels.Runs(*answer_ranges(window), torch.device("cpu"), flash.torch_flash)
@@ -105,11 +122,8 @@ def test_a_draft_that_prefers_flash_matches_its_twin(variant, suits, flash_calls
     monkeypatch.setattr(attention, "find_flash", lambda *_: flash.torch_flash)
     draft, objective = cases.make_draft(variant), Objective({"kl": 1.0}, 0.8)
     batch = cases.make_pack(draft.config)
-    attention.prefer_flash(True)
-    try:
+    with KernelChoice(attention=("flash", "blockwise")).in_use():
         result = cases.fast(draft, objective, *batch)
-    finally:
-        attention.prefer_flash(False)
     cases.assert_matches(result, cases.slow(draft, objective, *batch))
     assert bool(flash_calls) == suits
 

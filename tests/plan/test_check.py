@@ -43,6 +43,19 @@ def test_a_full_disk_is_refused(recipe_file):
         train(recipe_with(recipe_file, *CHECKED))
 
 
+def test_a_refusal_names_its_override_and_the_override_trains(recipe_file):
+    with patch.object(Machine, "here", return_value=Machine(0, 1 << 20, "CPU")):
+        with pytest.raises(UserError, match=r"set train\.use_planner=false"):
+            train(recipe_with(recipe_file, *CHECKED))
+        assert train(recipe_with(recipe_file, *CHECKED, "train.use_planner=false")).is_dir()
+
+
+def test_a_fault_in_the_planner_costs_only_the_estimate(recipe_file, caplog):
+    with patch("draftsmith.plan.memory.trace_step", side_effect=KeyError("no meta kernel")):
+        assert train(recipe_with(recipe_file, *CHECKED)).is_dir()
+    assert caplog.text.count("The planner failed") == 1
+
+
 def test_running_out_of_memory_names_the_largest_lever(recipe_file):
     recipe = recipe_with(recipe_file, *CHECKED, "train.tile_rows=600", "train.anchors=100")
     failure = patch.object(Loop, "run", side_effect=torch.OutOfMemoryError("tried to allocate"))
@@ -58,6 +71,7 @@ def test_all_ranks_take_the_sizes_that_the_smallest_gpu_holds(recipe_file, caplo
     job, expected = describe(recipe), estimate_training_memory(recipe, small, workload)
     another_rank = patch.object(World, "most", lambda _, value: max(value, -small.memory))
     with patch.object(Machine, "here", return_value=large), another_rank:
-        assert check.fit_to_device(job, workload, World()) == expected
+        job, estimate = check.fit_to_device(job, workload, World())
+    assert estimate == expected
     assert job.recipe.train.tile_rows == expected.sizes["tile_rows"] < roomy.sizes["tile_rows"]
     assert "may run out" not in caplog.text

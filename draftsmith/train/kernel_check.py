@@ -1,0 +1,184 @@
+"""Before a run: one small pack through the fast paths, against the plain path in float32."""
+
+import copy
+import gc
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import Features, Pack
+from draftsmith.errors import UserError
+from draftsmith.group import SequenceGroup
+from draftsmith.models.algorithms import build
+from draftsmith.models.draft import Draft
+from draftsmith.models.flash import find_flash
+from draftsmith.models.kernel_choice import KernelChoice
+from draftsmith.models.layers import AttentionWeights
+from draftsmith.models.linear import gradient_buffer
+from draftsmith.models.resolve import resolve_objective
+from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
+from draftsmith.models.scoring import Scorer, Totals
+from draftsmith.teacher import Teacher
+from draftsmith.train.describe import Job
+from draftsmith.train.trainer import choose_tiling, use_fp8, working_dtype
+from draftsmith.train.world import World
+
+# Relative error of the loss and of each weight's gradient, several times what rounding gives.
+TOLERANCES = {torch.float32: 0.005, torch.bfloat16: 0.1}
+FP8_TOLERANCE = 0.6
+# (prompt, answer) tokens of each document. The first spans several of any kernel's blocks, and in the last a
+# round's own keys weigh as much as its context. Compiled kernels are tuned for the first pack that they see,
+# so a GPU's is large enough to stand for a real one.
+DOCUMENTS = {"cpu": [(270, 6), *[(1, 5)] * 4], "cuda": [(1400, 192), (130, 64), *[(1, 9)] * 32]}
+MAX_TILE_ROWS, MAX_CHUNK_ROWS = 4096, 512
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kernels: KernelChoice
+    warning: str | None  # why these are not the kernels that the recipe asks for
+
+
+def check_kernels(job: Job, world: World) -> Verdict:
+    """The fastest kernels that are right on every rank. Every rank must call it."""
+    with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
+        probe = Probe(job, world)
+    try:
+        verdict = _step_down(probe)
+        if world.sequence.all.size > 1 and (problem := probe.find_problem(verdict.kernels, world.sequence)):
+            raise UserError(
+                f"With a pack split over ranks, {problem}. Set parallel.ring=1 and parallel.ulysses=1."
+            )
+        return verdict
+    finally:
+        del probe
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _step_down(probe: "Probe") -> Verdict:
+    wanted, problems = probe.usable_kernels(), dict[KernelChoice, str | None]()
+
+    def works(kernels: KernelChoice) -> bool:
+        if kernels not in problems:
+            problems[kernels] = probe.find_problem(kernels, SequenceGroup())
+        return problems[kernels] is None
+
+    def working_attention(compile_: bool) -> tuple[str, ...]:
+        found = []
+        for name in wanted.attention:
+            if (compile_ or name != "flex") and works(KernelChoice(compile_, (name,))):
+                found.append(name)
+                if name != "flash":  # the others suit every call
+                    break
+        return tuple(found)
+
+    for compile_ in (True, False) if wanted.compile else (False,):
+        kernels = KernelChoice(compile_, working_attention(compile_))
+        if kernels.attention or works(kernels):
+            break
+    else:
+        raise UserError(
+            f"Even on the plain path, {problems[kernels]}. Try train.compile=false, then "
+            "train.precision=fp32, and report what `draftsmith doctor` prints."
+        )
+    if wanted.fp8 and works(replace(kernels, fp8=True)):
+        kernels = replace(kernels, fp8=True)
+    for failed, problem in problems.items():
+        if problem:
+            cost = "is slower" if kernels.compile == wanted.compile else "is slower and needs more memory"
+            return Verdict(kernels, f"With {failed}, {problem}. Training uses {kernels}, which {cost}.")
+    return Verdict(kernels, None)
+
+
+class Probe:
+    """A draft of the run's own shape, so what it compiles serves the run, with a layer of each kind."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        section, device = job.recipe.train, world.device
+        self.world, self.dtype = world, working_dtype(section)
+        self.wanted = KernelChoice.asked_for(section, device.type == "cuda")
+        # The second heads' losses hang on a top-k, which rounding changes. They use no fast path.
+        self.objective = replace(resolve_objective(job.recipe.loss, job.config.algorithm), extra_weight=0.0)
+        config = replace(job.config, windows=tuple(dict.fromkeys(job.config.windows)))
+        tiling = choose_tiling(config, section, device.type == "cuda")
+        self.has_all_anchors = tiling.anchors is None
+        self.tiling = Tiling(
+            config.depth, None, min(tiling.tile_rows, MAX_TILE_ROWS), min(tiling.chunk_rows, MAX_CHUNK_ROWS)
+        )
+
+        torch.manual_seed(0)
+        masks = [np.arange(prompt + answer) >= prompt for prompt, answer in DOCUMENTS[device.type]]
+        tokens = [torch.randint(config.draft_vocab_size, mask.shape).numpy() for mask in masks]
+        self.pack = Pack.of(range(len(masks)), tokens, masks)
+        with device:
+            rows, width, dtype = len(self.pack.tokens), config.target_width, job.target.dtype
+            self.aux = torch.randn(rows, len(config.aux_layers) * width, dtype=dtype)
+            self.final = torch.randn(rows, width, dtype=dtype)
+            table = torch.empty(config.vocab_size, width, dtype=dtype).uniform_(-1, 1).mul_(2 * width**-0.5)
+            self.draft = _randomised(build(config, Teacher(table, table))).to(self.dtype)
+        if config.own_head:
+            self.draft.lm_head.requires_grad_(job.recipe.draft.train_head)
+        self.expected = self._run(KernelChoice(), torch.float32, SequenceGroup())
+
+    def usable_kernels(self) -> KernelChoice:
+        heads = self.aux.new_empty(1, 1, self.draft.config.head_dim, dtype=self.dtype)
+        if self.has_all_anchors and find_flash(heads, heads):
+            return self.wanted
+        return replace(
+            self.wanted, attention=tuple(name for name in self.wanted.attention if name != "flash")
+        )
+
+    def find_problem(self, kernels: KernelChoice, group: SequenceGroup) -> str | None:
+        """What goes wrong with these kernels on any rank."""
+        try:
+            problem = self._compare(self._run(kernels, self.dtype, group), kernels)
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # compilers and kernels raise errors of many kinds
+            if group.all.size > 1:  # the other ranks are waiting in a collective
+                raise
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            problem = f"the start-up check failed ({type(error).__name__}: {cause})"
+        return self.world.any_message(problem)
+
+    def _run(self, kernels: KernelChoice, dtype: torch.dtype, group: SequenceGroup) -> dict[str, Tensor]:
+        device, teacher = self.world.device, self.draft.teacher
+        draft = copy.deepcopy(self.draft, {id(teacher): teacher}).to(dtype)
+        results = {
+            f"the gradient of {name}": gradient_buffer(weight)
+            for name, weight in draft.named_parameters()
+            if weight.requires_grad
+        }
+        if kernels.fp8:
+            use_fp8(draft, device)
+        plan = plan_pack(self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group)
+        features = Features(self.aux[plan.aux_rows], self.final[plan.final_rows])
+        totals = Totals.zeros(self.tiling.depth, device)
+        with kernels.in_use():
+            Scorer(draft, self.objective, group.all).score(plan, features, totals)
+        return {
+            name: group.all.add_up(result) for name, result in ({"the loss": totals.loss} | results).items()
+        }
+
+    def _compare(self, results: dict[str, Tensor], kernels: KernelChoice) -> str | None:
+        tolerance = FP8_TOLERANCE if kernels.fp8 else TOLERANCES[self.dtype]
+        for name, expected in self.expected.items():
+            error = float((results[name] - expected).norm() / expected.norm().clamp(min=1e-12))
+            if not error <= tolerance:
+                return f"{name} differs from the plain path's by {error:.0%} in the start-up check"
+        return None
+
+
+@torch.no_grad()
+def _randomised(draft: Draft) -> Draft:
+    """Weights that start at zero would hide what feeds them, and even attention would hide a wrong key."""
+    for weight in draft.parameters():
+        if not weight.any():
+            weight.normal_(std=0.02)
+    for module in draft.modules():
+        if isinstance(module, AttentionWeights):
+            (module.q_norm or module.q_proj).weight.mul_(2 if module.q_norm else 6)
+    return draft
