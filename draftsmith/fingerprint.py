@@ -8,18 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import constants
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoConfig
 
 from draftsmith.errors import UserError
 from draftsmith.files import write_whole
 from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target, target_config
-from draftsmith.weight_files import StoredTensor, WeightFiles, tensor_bytes
+from draftsmith.weight_files import StoredTensor, WeightFiles, find_config, tensor_bytes
 
 MAX_WHOLE_BYTES = 64 << 10  # a tensor up to this size is read whole
 PIECE_BYTES = 1 << 10
@@ -73,18 +74,23 @@ _known: dict[tuple, str] = {}
 
 
 def fingerprint_target(section: TargetSection) -> str:
-    """Of a sample of every tensor, the settings above and the end tokens. Raises NoWeights without any."""
-    text = read_target(section).config
-    files = WeightFiles(section.model)
-    state = (section.model, files.commit or _folder_state(files.folder))
-    if state not in _known:
-        sample = _sample_hub_weights if files.commit else _sample_weights
-        weights = sample(files, target_config(section), text.vocab_size)
-        rotary = _rotary_settings(getattr(text, "rope_parameters", None) or {})
-        settings = _choose({key: getattr(text, key, None) for key in SETTINGS}, SETTINGS)
-        facts = [weights, settings, rotary, _end_tokens(section, files)]
-        _known[state] = _digest([json.dumps(facts, sort_keys=True).encode()])
+    """Of a sample of every tensor, the settings above and the end tokens. It runs no code of the target's."""
+    try:
+        files = WeightFiles(section.model)
+        state = (section.model, files.commit or _folder_state(files.folder))
+        if state not in _known:
+            _known[state] = _compute(files)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the target '{section.model}'.\n{error}") from None
     return _known[state]
+
+
+def find_fingerprint(model: str) -> str | None:
+    """None unless the target is a folder, or a Hub id used here before, whose weights can be reached."""
+    with suppress(UserError):
+        if find_config(model):
+            return fingerprint_target(TargetSection(model=model))
+    return None
 
 
 def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
@@ -100,6 +106,29 @@ def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
         return _digest(pool.map(digest, sorted(tensors)))
 
 
+def _compute(files: WeightFiles) -> str:
+    config = _text_config(files)
+    sample = _sample_hub_weights if files.commit else _sample_weights
+    facts = [
+        sample(files, getattr(config, "vocab_size", 0)),
+        _choose({key: getattr(config, key, None) for key in SETTINGS}, SETTINGS),
+        _rotary_settings(getattr(config, "rope_parameters", None) or {}),
+        _end_tokens(files, config),
+    ]
+    return _digest([json.dumps(facts, sort_keys=True).encode()])
+
+
+def _text_config(files: WeightFiles) -> Any:
+    """With defaults filled in and old spellings translated, so that saving it again changes nothing."""
+    try:
+        return AutoConfig.from_pretrained(files.folder, trust_remote_code=False).get_text_config(decoder=True)
+    except (ValueError, StrictDataclassError):  # only the target's own code knows this config
+        whole = files.read_json("config.json")
+        values = whole.get("text_config") or whole
+        rotary = {"rope_theta": values.get("rope_theta"), **(values.get("rope_scaling") or {})}
+        return SimpleNamespace(**{"rope_parameters": rotary} | values)
+
+
 def _digest(parts: Iterable[bytes | memoryview]) -> str:
     digest = hashlib.sha256()
     for part in parts:
@@ -112,7 +141,7 @@ def _folder_state(folder: Path) -> tuple:
     return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
-def _sample_hub_weights(files: WeightFiles, config: Any, vocab_size: int) -> str:
+def _sample_hub_weights(files: WeightFiles, vocab_size: int) -> str:
     """A commit never changes, so the first process to sample it keeps the answer for all others."""
     path = Path(constants.HF_ASSETS_CACHE, "draftsmith", "weights-1", str(files.commit))
     with ExitStack() as stack:
@@ -120,16 +149,16 @@ def _sample_hub_weights(files: WeightFiles, config: Any, vocab_size: int) -> str
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         if path.is_file():
             return path.read_text()
-        weights = _sample_weights(files, config, vocab_size)
+        weights = _sample_weights(files, vocab_size)
         with suppress(OSError):
             write_whole(path, weights.encode())
         return weights
 
 
-def _sample_weights(files: WeightFiles, config: Any, vocab_size: int) -> str:
+def _sample_weights(files: WeightFiles, vocab_size: int) -> str:
     # A set, so that it does not matter whether a tied head is stored too.
     digests: set[str] = set()
-    entry = file = files.entry(getattr(config, "transformers_weights", None))
+    entry = file = files.entry()
     try:
         with ThreadPoolExecutor(THREADS) as pool:
             for file in files.shards(entry):
@@ -179,19 +208,21 @@ def _rotary_settings(parameters: dict[str, Any]) -> dict[str, Any]:
     return by_kind | _choose(parameters, ROTARY_SETTINGS)
 
 
-def _end_tokens(section: TargetSection, files: WeightFiles) -> list[int]:
-    config = target_config(section)
-    sources = [config, config.get_text_config(decoder=True)]
-    with suppress(OSError, ValueError):  # as where the tokens are used, a target may lack this file
-        sources.append(GenerationConfig.from_pretrained(section.model, revision=files.commit))
-    if files.has("tokenizer_config.json") or files.has("tokenizer.json"):
-        try:
-            options = {"revision": files.commit, "trust_remote_code": section.trust_remote_code}
-            sources.append(AutoTokenizer.from_pretrained(section.model, **options))
-        except Exception as error:  # the tokenizers library raises plain exceptions
-            raise UserError(f"Cannot load the tokenizer of '{section.model}'.\n{error}") from None
-    tokens: set[int] = set()
-    for source in sources:
-        ends = getattr(source, "eos_token_id", None)
-        tokens.update([ends] if isinstance(ends, int) else ends or [])
-    return sorted(tokens)
+def _end_tokens(files: WeightFiles, text_config: Any) -> list[str]:
+    """One set, since a token ends an answer whichever file names it."""
+    listed = [files.read_json(name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    listed += [getattr(text_config, "eos_token_id", None), _tokenizer_end(files)]
+    tokens = [token for each in listed for token in (each if isinstance(each, list) else [each])]
+    return sorted({str(token) for token in tokens if token is not None})
+
+
+def _tokenizer_end(files: WeightFiles) -> str | None:
+    """The token's id, or its text where the files do not give the id."""
+    config = files.read_json("tokenizer_config.json")
+    token = config.get("eos_token") or files.read_json("special_tokens_map.json").get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    ids = {added["content"]: number for number, added in config.get("added_tokens_decoder", {}).items()}
+    if text and text not in ids:
+        tokens = files.read_json("tokenizer.json").get("added_tokens", [])
+        ids = {added["content"]: str(added["id"]) for added in tokens}
+    return ids.get(text, text)

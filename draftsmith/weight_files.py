@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 from torch import Tensor
 from transformers.utils import cached_file, has_file
@@ -29,10 +30,6 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 Read = Callable[[int, int], bytes]  # from an offset, so many bytes
 
 
-class NoWeights(UserError):
-    """The target has a config, but no weights that can be reached from here."""
-
-
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
@@ -46,28 +43,49 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+def find_config(source: str) -> Path | None:
+    """The config.json of a folder, or of a Hub id in the cache. The Hub is not asked."""
+    if Path(source).is_dir():
+        path = Path(source, "config.json")
+        return path if path.is_file() else None
+    try:
+        cached = try_to_load_from_cache(source, "config.json")
+    except ValueError:  # it is no Hub id
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
 class WeightFiles:
     def __init__(self, model: str) -> None:
         self.model = model
+        config = cached_file(model, "config.json")
+        if config is None:
+            raise UserError(f"The target '{model}' has no config.json. Give a complete checkpoint.")
         # For a Hub id, the cache's folder of the commit that the id names now. Offline, the last one seen.
-        self.folder = Path(cached_file(model, "config.json")).parent
+        self.folder = Path(config).parent
         self.commit = None if Path(model).is_dir() else self.folder.name
-
-    def has(self, file: str) -> bool:
-        if (self.folder / file).is_file():
-            return True
-        return self.commit is not None and has_file(self.model, file, revision=self.commit)
 
     def fetch(self, file: str) -> Path:
         return Path(cached_file(self.model, file, revision=self.commit))
 
-    def entry(self, named: str | None = None) -> str:
-        """The file that holds or lists the weights. A config may have `named` it."""
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = cached_file(
+            self.model, file, revision=self.commit, _raise_exceptions_for_missing_entries=False
+        )
+        try:
+            return json.loads(Path(path).read_bytes()) if path else {}
+        except ValueError as error:
+            raise UserError(f"{file} of the target '{self.model}' is not valid JSON: {error}") from None
+
+    def entry(self) -> str:
+        """The file that holds or lists the weights."""
+        named = self.read_json("config.json").get("transformers_weights")
         for file in [named] if named else ENTRY_FILES:
-            if self.has(file):
+            if (self.folder / file).is_file() or has_file(self.model, file, revision=self.commit):
                 return file
-        raise NoWeights(
-            f"The target '{self.model}' has no {named or ENTRY_FILES[0]} or other weights that can be "
+        raise UserError(
+            f"Cannot load '{self.model}': it has no {named or ENTRY_FILES[0]} or other weights that can be "
             "reached from here. Give a complete checkpoint."
         )
 

@@ -1,16 +1,19 @@
+import hashlib
 import json
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from draftsmith.errors import UserError
 from draftsmith.fingerprint import fingerprint_target, fingerprint_tensors
 from draftsmith.recipe import TargetSection
-from draftsmith.weight_files import NoWeights
 from tests import tiny
 
 
@@ -104,7 +107,7 @@ def test_cut_or_missing_weights_are_named(copy):
     with pytest.raises(UserError, match=r"Cannot read model\.safetensors"):
         fingerprint(copy)
     (copy / "model.safetensors").unlink()
-    with pytest.raises(NoWeights):
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):
         fingerprint(copy)
 
 
@@ -114,3 +117,87 @@ def test_tensors_in_memory_count_whole_and_in_any_order():
     assert fingerprint_tensors(dict(reversed(tensors.items()))) == before
     tensors["a"][123, 45] = 1
     assert fingerprint_tensors(tensors) != before
+
+
+def test_a_target_with_code_of_its_own_is_told_apart_without_running_it(copy):
+    (copy / "own.py").write_text("raise SystemExit('This code was run.')")
+    edit_json(copy / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+    edit_json(copy / "config.json", rope_parameters={"rope_theta": 5e5})
+    before = fingerprint(copy)
+    edit_json(copy / "config.json", rope_parameters={"rope_theta": 1e6})
+    assert fingerprint(copy) != before
+
+
+class Hub(ThreadingHTTPServer):
+    """A loopback stand-in for the Hub with one model, whose commits are folders."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.commits, self.weight_bytes = [], []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        *_, revision, name = self.path.split("/")
+        number = len(self.server.commits) - 1 if revision == "main" else int(revision)
+        path = self.server.commits[number] / name
+        content = whole = path.read_bytes() if path.exists() else b""
+        if wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            content = whole[first : last + 1]
+        self.send_response(404 if not whole else 206 if wanted else 200)
+        self.send_header("X-Repo-Commit", f"{number:040d}")
+        self.send_header("ETag", hashlib.sha256(whole).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        if not whole:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            if name.endswith(".safetensors"):
+                self.server.weight_bytes.append(len(content))
+            self.wfile.write(content)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = Hub()
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_hub_id_is_sampled_once_without_a_download_and_followed_when_it_moves(
+    hub, original, copy, monkeypatch
+):
+    hub.commits.append(original)
+    assert fingerprint("org/model") == fingerprint(original)
+    assert 0 < sum(hub.weight_bytes) < (original / "model.safetensors").stat().st_size / 2
+
+    weights = load_file(original / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"] += 1e-3
+    save_file(weights, copy / "model.safetensors")
+    hub.commits.append(copy)
+    assert fingerprint("org/model") == fingerprint(copy) != fingerprint(original)
+
+    hub.weight_bytes.clear()
+    for is_offline in (False, True):
+        monkeypatch.setattr("draftsmith.fingerprint._known", {})  # as in a new process
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        assert fingerprint("org/model") == fingerprint(copy) and not hub.weight_bytes
