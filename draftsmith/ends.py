@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from draftsmith.errors import UserError
+from draftsmith.fingerprint import fingerprint_target
 from draftsmith.recipe import TargetSection
 from draftsmith.spec import TargetInfo, find_decoder, model_loader, read_target
 from draftsmith.teacher import Teacher, fit_teacher, quantised_error
@@ -26,7 +28,8 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 class Ends:
     teacher: Teacher
     norm: nn.Module  # the family's own class, so a gain of 1 + w or a bias needs no case here
-    fingerprint: str  # tells checkpoints apart, whatever their folder, sharding or the dtype they run in
+    fingerprint: str
+    old_fingerprint: Callable[[], str]  # the one that feature caches of version 1 hold
 
 
 @torch.no_grad()
@@ -60,7 +63,8 @@ def load_ends(section: TargetSection, device: torch.device | str) -> Ends:
             head.weight = embedding.weight
         else:
             load(head, key, checkpoint.find(f"{names[head]}.{key}"))
-    return Ends(_probe_teacher(info, model, device), norms[-1], checkpoint.fingerprint(table, prefix, info))
+    old_fingerprint = partial(checkpoint.old_fingerprint, table, prefix, info)
+    return Ends(_probe_teacher(info, model, device), norms[-1], fingerprint_target(section), old_fingerprint)
 
 
 class _FinalStates(tuple):
@@ -85,7 +89,9 @@ class _Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         with self._reading(INDEX):
-            index = cached_file(name, INDEX, _raise_exceptions_for_missing_entries=False)
+            # As in transformers, a whole file wins over an index that an earlier save left beside it.
+            is_whole = Path(name, WEIGHTS).is_file()
+            index = not is_whole and cached_file(name, INDEX, _raise_exceptions_for_missing_entries=False)
             listed = json.loads(Path(index).read_bytes())["weight_map"] if index else None
         self.shards: dict[str, str] = listed or dict.fromkeys(self._open(WEIGHTS).keys(), WEIGHTS)
 
@@ -124,7 +130,7 @@ class _Checkpoint:
             )
         return tensor
 
-    def fingerprint(self, table: str, prefix: str, info: TargetInfo) -> str:
+    def old_fingerprint(self, table: str, prefix: str, info: TargetInfo) -> str:
         """The rotary settings, and the first row of the embedding and of the outer layers' matrices."""
         outer = re.compile(rf"{re.escape(prefix)}\w+\.(0|{info.layers - 1})\.(?!.*experts\.)")
         rotary = getattr(info.config, "rope_parameters", None)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,30 +29,18 @@ def test_the_ends_alone_give_the_models_logits_from_its_last_layer(family, tmp_p
     assert torch.equal(ends.teacher.embedding, model.get_input_embeddings().weight)
 
 
-def test_the_fingerprint_follows_the_weights_and_only_needed_shards_are_read(tiny_target, tmp_path):
-    model, whole = AutoModelForCausalLM.from_pretrained(tiny_target), ends_of(tiny_target)
-    model.save_pretrained(tmp_path / "sharded", max_shard_size="40KB")
-    middle = [
-        path
-        for path in (tmp_path / "sharded").glob("*.safetensors")
-        if all(".layers." in key and key.split(".")[2] not in "05" for key in load_file(path))
-    ]
-    for path in middle:
-        path.unlink()
-    sharded = ends_of(tmp_path / "sharded")
-    assert middle and sharded.fingerprint == whole.fingerprint
+def test_the_weights_are_those_that_transformers_would_load(tiny_target, tmp_path):
+    model, folder = AutoModelForCausalLM.from_pretrained(tiny_target), tmp_path / "target"
+    model.save_pretrained(folder, max_shard_size="40KB")
+    sharded = ends_of(folder)
+    assert sharded.fingerprint == ends_of(tiny_target).fingerprint
     assert torch.equal(sharded.teacher.head, model.lm_head.weight)
 
-
-@pytest.mark.parametrize("changed", [0, -1, "rope"])
-def test_a_tuned_layer_or_other_rotary_settings_change_the_fingerprint(changed, tiny_target, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(tiny_target)
-    if changed == "rope":
-        model.config.rope_parameters |= {"rope_type": "linear", "factor": 4.0}
-    else:
-        model.model.layers[changed].self_attn.q_proj.weight.data += 1e-3  # as a merged adapter would
-    model.save_pretrained(tmp_path)
-    assert ends_of(tmp_path).fingerprint != ends_of(tiny_target).fingerprint
+    other = tiny.save_target(tmp_path / "other", seed=1)
+    shutil.copy(other / "model.safetensors", folder)  # beside the shards and their index
+    whole = ends_of(folder)
+    assert whole.fingerprint == ends_of(other).fingerprint != sharded.fingerprint
+    assert torch.equal(whole.teacher.head, AutoModelForCausalLM.from_pretrained(folder).lm_head.weight)
 
 
 @pytest.mark.parametrize("fault", ["quantised", "lacks"])

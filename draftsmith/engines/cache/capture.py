@@ -20,6 +20,7 @@ from draftsmith.ends import load_ends
 from draftsmith.engines.backends import open_engine
 from draftsmith.engines.board import Board
 from draftsmith.engines.cache import files
+from draftsmith.engines.record import Layout
 from draftsmith.engines.sizes import describe_size, layout_of
 from draftsmith.engines.source import PACKS_AHEAD, FeatureSource, Request
 from draftsmith.errors import UserError
@@ -33,10 +34,8 @@ SHARD_TOKENS = 1 << 17  # what a killed writer loses at most
 
 def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device) -> None:
     folder, layout = recipe.feature_dir, layout_of(spec, recipe.cache.fp8)
-    header = files.describe(layout, spec.target.name, load_ends(recipe.target, "cpu").fingerprint)
     try:
-        files.create(folder, header)
-        shards = _missing_shards(files.CacheFiles(folder, header, fixed=("dtype", "fp8")), corpus)
+        shards = _missing_shards(_open_for_writing(recipe, layout), corpus)
         if shards:
             lengths = corpus.lengths[np.concatenate(list(shards.values()))]
             _check_space(
@@ -49,6 +48,13 @@ def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
     logger.info("%s holds all %d samples. Train with engine.backend=cache.", folder, len(corpus.lengths))
+
+
+def _open_for_writing(recipe: Recipe, layout: Layout) -> files.CacheFiles:
+    ends = load_ends(recipe.target, "cpu")
+    header = files.describe(layout, recipe.target.model, ends.fingerprint)
+    files.create(recipe.feature_dir, header)
+    return files.CacheFiles(recipe.feature_dir, header, ("dtype", "fp8"), ends.old_fingerprint)
 
 
 def _missing_shards(cache: files.CacheFiles, corpus: Corpus) -> dict[str, np.ndarray]:

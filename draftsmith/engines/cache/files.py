@@ -8,7 +8,7 @@ is written last, so a shard without one does not exist.
 import json
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import product
@@ -29,7 +29,7 @@ from draftsmith.engines.record import Layout, prefix_names, record_name
 from draftsmith.errors import UserError
 from draftsmith.files import replacing, write_whole
 
-VERSION = 1
+VERSION = 2
 HEADER = "cache.json"
 PAGE = 4096
 OPEN_SHARDS = 256  # a large cache has more shards than a process may have open
@@ -87,17 +87,43 @@ def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[P
     write_whole(folder / f"{name}.index", save(index))
 
 
+def _check_target(
+    folder: Path, header: dict[str, Any], wanted: dict[str, Any], old_fingerprint: Callable[[], str]
+) -> None:
+    is_old = header["version"] == 1
+    if header["weights"] != (old_fingerprint() if is_old else wanted["weights"]):
+        raise UserError(
+            f"{folder} holds states of '{header['model']}' as it was at the capture, and '{wanted['model']}' "
+            "has other weights, settings or end tokens. Capture into another cache.dir, or set target.model "
+            "to the model that made the cache."
+        )
+    # The old fingerprint also passes some fine-tunes, so only the target that it names may claim the cache.
+    if is_old and header["model"] == wanted["model"]:
+        upgraded = header | {"version": VERSION, "weights": wanted["weights"]}
+        with suppress(OSError), FileLock(folder / "cache.lock"):  # the cache may be read-only
+            write_whole(folder / HEADER, json.dumps(upgraded, indent=1).encode())
+
+
 class CacheFiles:
-    def __init__(self, folder: Path, wanted: dict[str, Any], fixed: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        wanted: dict[str, Any],
+        fixed: Iterable[str] = (),
+        old_fingerprint: Callable[[], str] = lambda: "",
+    ) -> None:
         """A reader takes any dtype, but a writer names that among the `fixed` keys too."""
         try:
             header = json.loads((folder / HEADER).read_bytes())
-            for key in ("version", "aux_layers", "width", "weights", *fixed):
+            if header["version"] not in (1, VERSION):
+                raise UserError(f"{folder} is a cache of version {header['version']}. Upgrade Draftsmith.")
+            for key in ("aux_layers", "width", *fixed):
                 if header[key] != wanted[key]:
                     raise UserError(
                         f"{folder} holds states of '{header['model']}' with {key} {header[key]}, and this "
                         f"run needs {wanted[key]}. Change the recipe, or capture into another cache.dir."
                     )
+            _check_target(folder, header, wanted, old_fingerprint)
             dtype = getattr(torch, header["dtype"])
             self.layout = Layout(tuple(header["aux_layers"]), header["width"], dtype, header["fp8"])
         except FileNotFoundError:

@@ -45,7 +45,7 @@ class CacheSource(_Prefetching):
     def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: Ends) -> None:
         super().__init__(ends)
         header = files.describe(layout_of(spec), spec.target.name, ends.fingerprint)
-        self.files = files.CacheFiles(recipe.feature_dir, header)
+        self.files = files.CacheFiles(recipe.feature_dir, header, old_fingerprint=ends.old_fingerprint)
         self.layout, self.places = self.files.layout, self.files.locate(files.sample_names(corpus))
         if missing := int((self.places["rows"] == 0).sum()):
             raise UserError(
