@@ -25,6 +25,7 @@ from draftsmith.recipe import Recipe
 from draftsmith.spec import default_device
 
 WINDOW_BATCHES = 16  # read ahead, so that prompts of like length can share a batch
+REFUSED = "the server refuses it"
 USE_AN_ENGINE = "set engine.backend=vllm or sglang with engine.tensor_parallel, or give regenerate.urls"
 
 
@@ -97,7 +98,7 @@ class _Served:
         body = partial(completion, sampling=Sampling.of(self.recipe.regenerate), template=template)
         for turn, reply in dispatch(self.servers, turns, body, size, self.waiting):
             if isinstance(reply, Refusal):
-                yield turn, UnusableRow("the server refuses it", str(reply))
+                yield turn, UnusableRow(REFUSED, str(reply))
                 continue
             for token in reply.tokens(template):
                 if token >= self.tokeniser.vocab_size:

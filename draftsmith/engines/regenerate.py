@@ -16,16 +16,17 @@ from rich.progress import Progress
 from draftsmith.data.sources import read_rows
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import Reasons, UnusableRow
-from draftsmith.engines.answerers import Answerer, open_answerer
+from draftsmith.engines.answerers import REFUSED, Answerer, open_answerer
 from draftsmith.engines.conversation import Conversation, Turn, outline, parse_chat
-from draftsmith.engines.regenerated_file import RegeneratedFile, open_regenerated
+from draftsmith.engines.regenerated_file import Author, RegeneratedFile, open_regenerated
 from draftsmith.engines.target import Target
 from draftsmith.errors import UserError
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.recipe import Recipe
 
 SHAPING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k")
 LOG_SECONDS = 60
-MOST_REFUSED, MOST_REFUSED_SHARE = 100, 0.1  # past both, the fault is the server's and not the rows'
+MAX_REFUSED, MAX_REFUSED_SHARE = 100, 0.1  # past both, the fault is the server's and not the rows'
 
 logger = logging.getLogger(__name__)
 progress_logger = logger.getChild("progress")
@@ -42,7 +43,7 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     if recipe.data.regenerate and recipe.data.validation:
         _check_validation(recipe, job.tokeniser)
     path = recipe.regenerated_file
-    with open_regenerated(path, job.settings(), recipe.data.train) as file:
+    with open_regenerated(path, _author(recipe), job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
         if first := next(turns, None):
             progress_logger.info("Regenerating the answers of %d chats with the target.", total)
@@ -55,6 +56,9 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
                 for conversation in job.answer(answerer, itertools.chain([first], turns)):
                     file.append(conversation.key, conversation.as_row())
                     progress.update(bar, completed=job.counts["generated"] + job.counts["resumed"])
+        if job.refused:
+            file.notes.refused |= job.refused
+            file.save_notes()
         stale = file.keep(job.keys)
         rows = len(file.offsets) - stale
 
@@ -72,6 +76,11 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
         logger.info("%s holds %d chats.%s", path, rows, cut if counts["cut"] else "")
     reasons = {"dropped": dict(job.dropped), "shortened": dict(job.shortened)}
     return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
+
+
+def _author(recipe: Recipe) -> Author:
+    model = recipe.target.model
+    return Author(str(Path(model).resolve()) if Path(model).is_dir() else model, find_fingerprint(model))
 
 
 def _check_validation(recipe: Recipe, tokeniser: RowTokeniser) -> None:
@@ -92,13 +101,13 @@ class _Job:
         self.keys: list[str] = []  # in the input's order
         self.counts = dict.fromkeys(("resumed", "generated", "answers", "tokens", "cut"), 0)
         self.dropped, self.shortened = Reasons(), Reasons()
+        self.refused: dict[str, str] = {}  # by key
         self.logged_at = time.monotonic()
 
     def settings(self) -> dict[str, Any]:
-        """All that shapes an answer, by recipe key."""
-        data, model = self.recipe.data, self.recipe.target.model
+        """All that shapes an answer besides the target, by recipe key."""
+        data = self.recipe.data
         return {
-            "target.model": str(Path(model).resolve()) if Path(model).is_dir() else model,
             "data.chat_template": _digest([self.template.renderer.source, self.template.vocabulary_id]),
             "data.template_options": data.template_options,
             "data.max_length": data.max_length,
@@ -107,6 +116,8 @@ class _Job:
 
     def first_turns(self, file: RegeneratedFile) -> Iterator[Turn]:
         copies: Counter[str] = Counter()
+        # A late answer to a dropped row would change the data, and the run could no longer resume.
+        is_training = any(self.recipe.output_dir.glob("checkpoints/*"))
         for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows):
             place = f"{row.source}:{row.number}"
             try:
@@ -119,6 +130,8 @@ class _Job:
                 if file.has(key):
                     self.counts["resumed"] += 1
                     continue
+                if is_training and key in file.notes.refused:
+                    raise UnusableRow(REFUSED, file.notes.refused[key])
                 limits = (self.options.max_new_tokens, self.tokeniser.max_length)
                 category = row.value.get("category") if isinstance(row.value, dict) else None
                 yield Conversation(
@@ -133,10 +146,11 @@ class _Job:
         for turn, problem in answerer.answer(turns):
             conversation, done = turn.conversation, self.counts["generated"] + self.counts["resumed"]
             refused += bool(problem)
-            if problem and refused > max(MOST_REFUSED, MOST_REFUSED_SHARE * done):
+            if problem and refused > max(MAX_REFUSED, MAX_REFUSED_SHARE * done):
                 raise UserError(f"Stopped after {refused} refusals. For {conversation.place}, {problem}.")
             if problem and not conversation.messages:
                 self.dropped.add(conversation.place, problem)
+                self.refused[conversation.key] = problem.detail
                 continue
             if not problem:
                 conversation.add_answer(turn.answer)

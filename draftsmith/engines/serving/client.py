@@ -25,7 +25,8 @@ CONNECT_SECONDS = 10
 GREETING_ATTEMPTS, GREETING_PAUSE = 3, 1.0
 # Words only: releases of one tokenizer can differ in how they split digits and punctuation.
 PROBE = "Whereas speculative decoding verifies several guesses at once the lighthouse keeper hummed quietly"
-MOST_ADDED_TOKENS = 2  # that a tokenizer puts around a text
+MAX_ADDED_TOKENS = 2  # that a tokenizer puts around a text
+PROBE_TOKENS = 4
 EXCHANGE = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,10 @@ logger = logging.getLogger(__name__)
 
 class Failure(Exception):
     """The same request may work later, or on another server."""
+
+
+class Unavailable(Failure):
+    """The server is busy, slow or away, which says nothing about the request."""
 
 
 class Refusal(Failure):
@@ -120,6 +125,7 @@ class Server:
             verify=ssl.create_default_context(),
             trust_env=False,
         )
+        self._probe = expected.template.tokenizer.encode(PROBE, add_special_tokens=False)
         deadline = time.monotonic() + timeout
         for attempt in range(1, GREETING_ATTEMPTS + 1):
             try:
@@ -141,6 +147,14 @@ class Server:
             raise Refusal("an empty answer")
         return reply
 
+    def answers_others(self, body: dict[str, Any]) -> bool:
+        """Whether a request like this one, but with a short and harmless prompt, gets an answer."""
+        try:
+            self.complete(body | {"prompt": self._probe, "max_tokens": min(body["max_tokens"], PROBE_TOKENS)})
+        except (Failure, UserError):
+            return False
+        return True
+
     def metrics(self) -> str:
         """Prometheus's text format, or nothing if the server has none."""
         try:
@@ -156,13 +170,16 @@ class Server:
         try:
             response = self._http.request("POST" if body else "GET", url, json=body)
         except httpx.HTTPError as error:
-            raise Failure(f"no answer ({type(error).__name__}: {error})") from None
+            kind = Unavailable if isinstance(error, httpx.TimeoutException | httpx.ConnectError) else Failure
+            raise kind(f"no answer ({type(error).__name__}: {error})") from None
         if response.is_success:
             return response.text
         status = response.status_code
         text = response.text.replace(self._key, "***") if self._key else response.text
         problem = f"status {status}, {' '.join(text.split())[:300]}"
-        if status in (408, 409, 429) or status >= 500:
+        if status in (408, 409, 429, 502, 503, 504):
+            raise Unavailable(problem)
+        if status >= 500:
             raise Failure(problem)
         if status in (400, 413, 422):
             raise Refusal(problem)
@@ -187,8 +204,8 @@ class Server:
 
     def _check_tokenizer(self, expected: Expected) -> None:
         reply = self.complete({"prompt": PROBE, "max_tokens": 1, "temperature": 0, "return_token_ids": True})
-        ours = expected.template.tokenizer.encode(PROBE, add_special_tokens=False)
-        added = range(MOST_ADDED_TOKENS + 1)
+        ours = self._probe
+        added = range(MAX_ADDED_TOKENS + 1)
         if theirs := reply.choices[0].prompt_token_ids:
             is_same = any(theirs[start : start + len(ours)] == ours for start in added)
         else:
@@ -231,7 +248,7 @@ def _api_key() -> str:
 
 
 def _is_same_model(served: str, target: str) -> bool:
-    """Two folders must be the same one. A folder, or a bare name, may be named after a Hub id."""
+    """Two folders, or two Hub ids, must be the same. A folder or a bare name may be named after an id."""
 
     def plain(name: str) -> str:
         cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/", name)
@@ -241,4 +258,6 @@ def _is_same_model(served: str, target: str) -> bool:
     served, target = plain(served), plain(str(Path(target).resolve()) if is_folder else target)
     if served.startswith("/") and target.startswith("/"):
         return str(Path(served).resolve()) == target
+    if all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in (served, target)):
+        return served.lower() == target.lower()
     return Path(served).name.lower() == Path(target).name.lower()

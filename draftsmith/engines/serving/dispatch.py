@@ -11,16 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from draftsmith.engines.serving.client import Failure, Refusal, Reply, Server
+from draftsmith.engines.serving.client import Failure, Refusal, Reply, Server, Unavailable
 from draftsmith.errors import UserError
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 15.0  # seconds; the pause doubles while a server keeps failing
 PATIENCE = 120.0  # seconds of nothing but failures, after which a server counts as lost
+MAX_STRIKES = 4  # failures of one request while the server answers others, after which it is given up
 SPARE_FILES = 256
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class _Strike(Failure):
+    """The request failed, and straight afterwards the server answered another."""
 
 
 @dataclass
@@ -38,6 +43,9 @@ class _Lane:
         return time.monotonic() >= self.paused_until and self.unanswered < (
             1 if self.failure else concurrency
         )
+
+    def succeed(self) -> None:
+        self.failure, self.is_lost = None, False
 
     def fail(self, failure: Failure) -> None:
         now, service = time.monotonic(), self.server.service
@@ -69,9 +77,11 @@ def dispatch(
     outcomes: queue.SimpleQueue[tuple[_Lane, T, Reply | Exception]] = queue.SimpleQueue()
     _allow_files(concurrency * len(lanes) + SPARE_FILES)
 
-    def ask(lane: _Lane, request: T, sent: dict[str, Any]) -> None:
+    strikes: dict[int, int] = {}  # by id, of each request that has failed
+
+    def ask(lane: _Lane, request: T, sent: dict[str, Any], is_suspect: bool) -> None:
         try:
-            outcomes.put((lane, request, lane.server.complete(sent)))
+            outcomes.put((lane, request, _complete(lane.server, sent, is_suspect)))
         except Exception as error:
             outcomes.put((lane, request, error))
 
@@ -82,8 +92,9 @@ def dispatch(
                 break
             lane, request = min(ready, key=lambda lane: lane.unanswered), waiting.popleft()
             lane.unanswered += 1
+            is_suspect = bool(lane.failure) or id(request) in strikes
             # A daemon, so that a frozen server cannot keep the process from ending.
-            threading.Thread(target=ask, args=(lane, request, body(request)), daemon=True).start()
+            threading.Thread(target=ask, args=(lane, request, body(request), is_suspect), daemon=True).start()
         if ready and not any(lane.unanswered for lane in lanes):
             return
         try:
@@ -91,18 +102,38 @@ def dispatch(
         except queue.Empty:
             continue
         lane.unanswered -= 1
-        if isinstance(outcome, Reply) or (retries and isinstance(outcome, Refusal)):
-            lane.failure, lane.is_lost = None, False
-            yield request, outcome
-        elif isinstance(outcome, Failure):
-            if retries:
-                lane.fail(outcome)
-            if not retries or all(each.is_lost for each in lanes):
-                raise UserError(lane.server.explain(outcome))
-            # Behind a new one, so that a request that always fails holds up no others.
-            waiting.extend([*itertools.islice(requests, 0 if waiting else 1), request])
-        else:
+        if not isinstance(outcome, Reply | Failure):
             raise outcome
+        if isinstance(outcome, Failure) and not retries:
+            raise UserError(lane.server.explain(outcome))
+        if isinstance(outcome, _Strike):
+            lane.succeed()
+            lane.paused_until = time.monotonic() + FIRST_PAUSE
+            strikes[id(request)] = strikes.get(id(request), 0) + 1
+            if strikes[id(request)] == MAX_STRIKES:
+                outcome = Refusal(str(outcome))
+        elif isinstance(outcome, Reply | Refusal):
+            lane.succeed()
+        else:
+            lane.fail(outcome)
+            strikes.setdefault(id(request), 0)
+            if all(each.is_lost for each in lanes):
+                raise UserError(lane.server.explain(outcome))
+        if isinstance(outcome, Reply | Refusal):
+            strikes.pop(id(request), None)
+            yield request, outcome
+        else:  # behind a new one, so that a request that always fails holds up no others
+            waiting.extend([*itertools.islice(requests, 0 if waiting else 1), request])
+
+
+def _complete(server: Server, body: dict[str, Any], is_suspect: bool) -> Reply:
+    """Once a request or its server has failed before, find out which of the two is at fault."""
+    try:
+        return server.complete(body)
+    except Failure as failure:
+        if is_suspect and not isinstance(failure, Unavailable | Refusal) and server.answers_others(body):
+            raise _Strike(str(failure)) from None
+        raise
 
 
 def _allow_files(count: int) -> None:
