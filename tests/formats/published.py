@@ -57,7 +57,9 @@ def speculators(kind, decoder, **keys):
 LAYOUTS = {
     "eagle3-original": (
         LLAMA
-        | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 100, "max_position_embeddings": 64},
+        | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 100, "max_position_embeddings": 64}
+        # The originals list no layers, but the engines' default needs a deeper target than the tests'.
+        | {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]},
         PRUNED | {"depth": 7, "aux_layers": (1, 3, 5)},
         MIDLAYER,
     ),

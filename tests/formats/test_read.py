@@ -123,7 +123,7 @@ def test_bad_tensors_are_named(changes, message, eagle3, target, tmp_path):
         ({"head_dim": 33}, "channels must be even"),
         ({"num_key_value_heads": 3}, "over 3 key heads"),
         ({"rope_scaling": {"type": "linear", "factor": "two"}}, "factor in config.json must be a positive"),
-        ({"draftsmith": {"format_version": 2}}, "Upgrade"),
+        ({"draftsmith": {"format_version": 3}}, "Upgrade"),
     ],
 )
 def test_other_drafts_are_refused_by_name(changes, message, target):
@@ -193,6 +193,41 @@ def test_aux_layers_come_from_recipe_then_list_then_count(target, teacher, tmp_p
         read_draft(source, target)
     save(tmp_path, config_json | {"dflash_config": {"mask_token_id": 258}}, stored)
     assert read_draft(source, target).config.aux_layers == (2, 4)
+
+
+def unlisted(layout, target, teacher, layers, **changes):
+    """A published draft without its list of target layers, and a target of this depth."""
+    config_json, _, _, tensors = make_published(layout, target, teacher)
+    config_json = config_json | {"eagle_aux_hidden_state_layer_ids": None, "num_target_layers": None}
+    config_json |= {"dflash_config": {"mask_token_id": 258}} | changes
+    config = AutoConfig.for_model("llama", hidden_size=32, vocab_size=272, num_hidden_layers=layers)
+    return config_json, TargetInfo("deep", config, torch.float32), tensors
+
+
+@pytest.mark.parametrize(("layout", "default"), [("eagle3-original", [2, 6, 9]), ("dflash-zlab", [2, 10])])
+def test_unlisted_layers_are_the_engines_default_and_that_is_said(layout, default, target, teacher, caplog):
+    config_json, deep, tensors = unlisted(layout, target, teacher, 12)
+    assert list(read_config(config_json, deep, default, tensors).aux_layers) == default and not caplog.text
+    assert list(read_config(config_json, deep, None, tensors).aux_layers) == default
+    assert f"lists no target layers, so it reads the states entering layers {default}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layout", "layers", "changes", "listed", "read"),
+    [
+        ("eagle3-original", 6, {}, [1, 2, 4], (1, 2, 4)),
+        ("dflash-zlab", 4, {}, [0, 2], (1, 3)),
+        ("dflash-zlab", 12, {"num_hidden_layers": 3, "layer_types": None}, [0, 2], (1, 3)),
+    ],
+)
+def test_layers_that_no_engine_would_choose_are_not_guessed(
+    layout, layers, changes, listed, read, target, teacher
+):
+    config_json, deep, tensors = unlisted(layout, target, teacher, layers, **changes)
+    with pytest.raises(UserError, match="no engine has a default") as refused:
+        read_config(config_json, deep, None, tensors)
+    key = str(refused.value).split('"')[1]
+    assert read_config(config_json | {key: listed}, deep, None, tensors).aux_layers == read
 
 
 def test_copies_of_the_targets_tables_are_dropped(target, teacher):

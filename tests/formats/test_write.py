@@ -1,5 +1,10 @@
+import errno
 import json
+import os
+import signal
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,11 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith.errors import UserError
-from draftsmith.models.formats import convert, read_draft, write_draft
+from draftsmith.models.formats import convert, read_draft, write, write_draft
 from draftsmith.recipe import TargetSection
 from tests import tiny
 from tests.formats.drafts import VARIANTS, make_config, make_tensors
 from tests.formats.published import make_published, save
+from tests.parallel.launch import FORKS
 
 
 @pytest.fixture
@@ -102,6 +108,48 @@ def test_a_second_export_replaces_only_what_the_first_wrote(export, target):
     export("dspark")
     assert (folder / "README.md").read_text() == "edited"
     assert read_draft(str(folder), target).config.algorithm == "dspark"
+
+
+def export_until_killed(folder, config, tensors, target):
+    with patch.object(write, "_check_same", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+        write_draft(folder, config, tensors, target)
+
+
+def test_a_killed_export_leaves_nothing_in_the_folder_and_the_next_clears_up(
+    export, target, teacher, tmp_path
+):
+    folder, config = export("dflash"), make_config("dspark", target)
+    before = contents(folder)
+    child = FORKS.Process(
+        target=export_until_killed, args=(folder, config, make_tensors(config, teacher), target)
+    )
+    child.start()
+    child.join(300)
+    assert child.exitcode == -signal.SIGKILL and contents(folder) == before
+    assert len(list(tmp_path.rglob("model.safetensors"))) == 2
+
+    for parent in (folder, tmp_path):  # where the first release left its copies
+        (parent / ".export-a1b2_c3d/draft").mkdir(parents=True)
+        (parent / ".export-a1b2_c3d/draft/model.safetensors").touch()
+    (tmp_path / ".export-settings").mkdir()
+    (tmp_path / ".export-settings/mine").touch()
+    export("dflash")
+    assert {path.name for path in tmp_path.iterdir()} == {"draft", ".export-settings"}
+    assert contents(folder).keys() == before.keys()
+
+
+def test_a_folder_on_another_mount_is_copied_into_even_after_a_cut_copy(export, target, monkeypatch):
+    folder = export("dflash-own-head")
+    os.truncate(folder / "model.safetensors", 1000)
+
+    def across_mounts(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "rename", across_mounts)
+    monkeypatch.setattr(Path, "replace", across_mounts)
+    export("eagle3")
+    assert read_draft(str(folder), target).config == make_config("eagle3", target)
+    assert {path.name for path in folder.iterdir()} == {"README.md", "config.json", "model.safetensors"}
 
 
 def test_another_model_is_never_overwritten(export, target, teacher, tmp_path):

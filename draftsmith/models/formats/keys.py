@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from draftsmith.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Parts of an architecture or model type, in lower case, that mark a draft of another kind.
 OTHER_KINDS = {
@@ -54,6 +54,7 @@ class SpeculatorsSection(BaseModel):
 
 class OwnSection(BaseModel):
     format_version: PositiveInt
+    target_fingerprint: str | None = None  # from version 2
     windows: list[PositiveInt | None] | None = (
         None  # only where they differ, which `sliding_window` cannot say
     )

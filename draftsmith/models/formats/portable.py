@@ -9,10 +9,12 @@ from draftsmith.models.formats.keys import FORMAT_VERSION
 from draftsmith.spec import TargetInfo
 
 
-def portable_config(config: DraftConfig, target: TargetInfo, dtype: torch.dtype) -> dict[str, Any]:
+def portable_config(
+    config: DraftConfig, target: TargetInfo, dtype: torch.dtype, made_for: str | None
+) -> dict[str, Any]:
     keys = _eagle3(config) if config.algorithm == "eagle3" else _block(config)
     dtype_name = str(dtype).removeprefix("torch.")
-    own: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    own: dict[str, Any] = {"format_version": FORMAT_VERSION, "target_fingerprint": made_for}
     if has_unequal_windows(config):
         own["windows"] = list(config.windows)
     return {

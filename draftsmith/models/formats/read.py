@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.errors import UserError
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.models.algorithms import build
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
@@ -20,7 +21,7 @@ from draftsmith.teacher import Teacher
 logger = logging.getLogger(__name__)
 
 # Fine-tuning keeps an embedding's cosine to the original near 1; unrelated tables give about 0.
-LEAST_EMBEDDING_COSINE = 0.5
+MIN_EMBEDDING_COSINE = 0.5
 COMPARED_ROWS = 4096  # at a time
 
 
@@ -28,19 +29,28 @@ COMPARED_ROWS = 4096  # at a time
 class Checkpoint:
     config: DraftConfig
     tensors: dict[str, Tensor]  # on the CPU, in their stored dtypes, named as in `Draft.state_dict()`
+    made_for: str | None = None  # the fingerprint of its target, if it records one
 
 
 def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
     """Read and check a Hub id or folder. `aux_layers` overrides the checkpoint's own."""
     try:
-        return _read(str(source), target, aux_layers)
+        checkpoint = read_checkpoint(str(source), target, aux_layers)
     except UserError as error:
         raise UserError(f"Cannot use the draft {source}. {error}") from None
+    # Not refused: measuring or tuning a draft on a fine-tune of its target is an ordinary thing to do.
+    if checkpoint.made_for and find_fingerprint(target.name) not in (None, checkpoint.made_for):
+        logger.warning(
+            "The draft %s was made for a target with other weights, settings or end tokens than %s has now.",
+            source,
+            target.name,
+        )
+    return checkpoint
 
 
-def _read(source: str, target: TargetInfo, aux_layers: Sequence[int] | None) -> Checkpoint:
+def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
     config_json = files.read_json(files.fetch(source) / files.CONFIG)
-    check_config(config_json, target)  # before gigabytes are fetched
+    keys = check_config(config_json, target)  # before gigabytes are fetched
     stored = files.read_weights(source)
     tensors = to_own_names(stored)
     config = read_config(config_json, target, aux_layers, tensors)
@@ -60,7 +70,7 @@ def _read(source: str, target: TargetInfo, aux_layers: Sequence[int] | None) -> 
         config = replace(config, own_mask_embedding="mask_embedding" in tensors)
     drop_redundant(config, tensors)
     check_tensors(config, tensors)
-    return Checkpoint(config, tensors)
+    return Checkpoint(config, tensors, keys.draftsmith.target_fingerprint if keys.draftsmith else None)
 
 
 def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | None = None) -> Draft:
@@ -84,12 +94,12 @@ def drop_shared(checkpoint: Checkpoint, embedding: Tensor | None, head: Tensor |
         if _is_copy(tensors["embed_tokens.weight"], embedding):
             del tensors["embed_tokens.weight"]
             config = replace(config, own_embedding=False)
-        elif (cosine := _cosine(tensors["embed_tokens.weight"], embedding)) < LEAST_EMBEDDING_COSINE:
+        elif (cosine := _cosine(tensors["embed_tokens.weight"], embedding)) < MIN_EMBEDDING_COSINE:
             raise UserError(
                 f"The draft's embed_tokens.weight is unrelated to the target's (cosine {cosine:.2f}), so it "
                 "was made for another target. If the tensor is only a placeholder, remove it from the file."
             )
-    return Checkpoint(config, tensors)
+    return replace(checkpoint, config=config, tensors=tensors)
 
 
 def _is_copy(shipped: Tensor, original: Tensor) -> bool:

@@ -142,7 +142,7 @@ def _aux_layers(
     else:
         count = len(stated[-1]) if stated else keys.num_aux_hidden_states or 0
     usual_count = 3 if algorithm == "eagle3" else keys.num_hidden_layers
-    layers = stated[0] if stated else default_aux_layers(algorithm, target.layers, count or usual_count)
+    layers = stated[0] if stated else _engines_default(keys, algorithm, target, count or usual_count)
 
     origin = "draft.aux_layers" if requested else "its list of target layers"
     if count and len(layers) != count:
@@ -156,6 +156,30 @@ def _aux_layers(
         )
     for other in set(stated) - {layers}:
         logger.warning("Using target states %s, though the draft's config also lists %s.", layers, other)
+    return layers
+
+
+def _engines_default(keys: Keys, algorithm: Algorithm, target: TargetInfo, count: int) -> tuple[int, ...]:
+    """What an engine reads for a draft that lists no layers. Anything else would be a mere guess."""
+    layers = default_aux_layers(algorithm, target.layers, count)
+    if algorithm == "eagle3":
+        engines, is_default = "vLLM and SGLang", layers == (2, target.layers // 2, target.layers - 3)
+        remedy = '"eagle_aux_hidden_state_layer_ids" (the layers whose inputs it reads, counted from 0)'
+    else:  # one state for each of the draft's layers, spread from the second layer to the third from last
+        engines, is_default = "SGLang", count == keys.num_hidden_layers and count <= target.layers - 3
+        remedy = '"target_layer_ids" (the layers whose outputs it reads, counted from 0)'
+    if not is_default:
+        raise UserError(
+            f"It lists no target layers, and no engine has a default for {count} of this target's "
+            f"{target.layers} layers. Add {remedy} to its config.json, in a local copy if it is on the Hub."
+        )
+    logger.warning(
+        "The draft lists no target layers, so it reads the states entering layers %s, the default in %s. "
+        "If it was trained on others, add %s to its config.json.",
+        list(layers),
+        engines,
+        remedy,
+    )
     return layers
 
 

@@ -1,10 +1,14 @@
 """Export a draft: write it aside, read it back, and only then move it into place."""
 
+import errno
 import hashlib
 import io
 import json
+import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,11 +20,12 @@ from torch import Tensor
 
 from draftsmith.errors import UserError
 from draftsmith.files import flush, move_into_place
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.formats.card import model_card
 from draftsmith.models.formats.files import CONFIG, MASK_EMBEDDING, WEIGHTS, read_json
 from draftsmith.models.formats.portable import portable_config
-from draftsmith.models.formats.read import read_draft
+from draftsmith.models.formats.read import read_checkpoint
 from draftsmith.models.formats.tensors import check_tensors, to_portable_names
 from draftsmith.spec import TargetInfo
 
@@ -44,8 +49,13 @@ def write_draft(
     target: TargetInfo,
     facts: Mapping[str, object] | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    made_for: str | None = None,
 ) -> None:
-    """Write `tensors`, a draft's `state_dict()`, ready to serve. `facts` are rows for the model card."""
+    """Write `tensors`, a draft's `state_dict()`, ready to serve.
+
+    `facts` are rows for the model card. `made_for` is the fingerprint of the target that the draft was
+    trained for. Unset, it is that of `target` now.
+    """
     folder = Path(folder)
     check_destination(folder)
     tensors = {
@@ -54,15 +64,14 @@ def write_draft(
     }
     try:
         check_tensors(config, tensors)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".export-", dir=folder if folder.exists() else folder.parent) as aside:
-            staged = Path(aside) / "draft"
-            _write_files(staged, config, tensors, target, facts or {}, dtype)
-            _check_same(config, read_draft(str(staged), target).config)
+        config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.name))
+        with _staging(folder) as staged:
+            _write_files(staged, config, config_json, tensors, target, facts or {})
+            _check_same(config, read_checkpoint(str(staged), target).config)
             if folder.exists():
                 _replace_files(staged, folder)
             else:
-                move_into_place(staged, folder)
+                move_into_place(staged, folder.resolve())
     except (UserError, OSError, SafetensorError) as error:
         raise UserError(f"Cannot export the draft to {folder}. {error}") from None
 
@@ -74,6 +83,8 @@ def check_destination(folder: Path) -> None:
     ours = {WEIGHTS, MASK_EMBEDDING} if _card_digest(folder) else set()
     if (folder / CONFIG).exists() and "draftsmith" in read_json(folder / CONFIG):
         ours.add(CONFIG)
+        if _metadata(folder) is None:  # a copy that was cut short
+            ours |= {WEIGHTS, MASK_EMBEDDING}
     # An engine reads every safetensors file in the folder, whatever its name.
     for pattern in (CONFIG, MASK_EMBEDDING, "*.safetensors", "pytorch_model*.bin"):
         for path in folder.glob(pattern):
@@ -83,18 +94,34 @@ def check_destination(folder: Path) -> None:
                 )
 
 
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """Where to write the export: never inside its folder, since users publish all that is there."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{folder.name[:50]}.export-"
+    # What killed exports left. The first release staged under `.export-`, and in the folder too.
+    leftover = re.compile(rf"(\.export-|{re.escape(prefix)})\w{{8}}")
+    for path in (*folder.glob(".export-*"), *folder.parent.glob(".*export-*")):
+        if leftover.fullmatch(path.name) and {each.name for each in path.glob("*")} <= {"draft"}:
+            shutil.rmtree(path, ignore_errors=True)
+    is_beside = os.access(folder.parent, os.W_OK) or not folder.exists()
+    with TemporaryDirectory(prefix=prefix, dir=folder.parent if is_beside else None) as aside:
+        yield Path(aside) / "draft"
+
+
 def _write_files(
     folder: Path,
     config: DraftConfig,
+    config_json: dict[str, object],
     tensors: dict[str, Tensor],
     target: TargetInfo,
     facts: Mapping[str, object],
-    dtype: torch.dtype,
 ) -> None:
     folder.mkdir()
     parameters = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
     (folder / CARD).write_text(model_card(config, target, parameters, facts), encoding="utf-8")
-    (folder / CONFIG).write_text(json.dumps(portable_config(config, target, dtype), indent=2) + "\n")
+    (folder / CONFIG).write_text(json.dumps(config_json, indent=2) + "\n")
     stored = {name: tensor.contiguous() for name, tensor in to_portable_names(config, tensors).items()}
     if config.own_mask_embedding:
         saved = {"embedding": stored.pop("mask_embedding"), "mask_token_id": config.mask_token_id}
@@ -118,12 +145,15 @@ def _check_same(config: DraftConfig, read_back: DraftConfig) -> None:
 
 
 def _replace_files(staged: Path, folder: Path) -> None:
-    """Other files stay, as does a card that was edited. New weights never lie beside an old config."""
+    """Other files stay, as does a card that was edited. Weights never lie beside another draft's config."""
     card, config = folder / CARD, folder / CONFIG
     for path in staged.iterdir():  # a full disk may show only now, and must before anything old has gone
         flush(path)
     if card.exists() and _digest(card) != _card_digest(folder):
         (staged / CARD).unlink()
+    if not _can_rename(staged, folder):
+        _copy_files(staged, folder)
+        return
     if config.exists() and config.read_bytes() != (staged / CONFIG).read_bytes():
         config.unlink()
     if not (staged / MASK_EMBEDDING).exists():
@@ -133,12 +163,39 @@ def _replace_files(staged: Path, folder: Path) -> None:
             move_into_place(staged / name, folder / name)
 
 
-def _card_digest(folder: Path) -> str | None:
+def _can_rename(staged: Path, folder: Path) -> bool:
+    """Linux checks that both are on one mount before it looks for the file, so nothing has to move."""
+    try:
+        (staged / "absent").rename(folder / "absent")
+    except OSError as error:
+        return error.errno != errno.EXDEV and staged.stat().st_dev == folder.stat().st_dev
+    return True
+
+
+def _copy_files(staged: Path, folder: Path) -> None:
+    """Into a folder that is a mount point. The weights come last, and nothing loads them until whole."""
+    old = [path for path in (folder / WEIGHTS, folder / MASK_EMBEDDING) if path.exists()]
+    needed = sum(path.stat().st_size for path in staged.iterdir()) - sum(path.stat().st_size for path in old)
+    if needed > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    for path in old:
+        path.unlink()
+    for name in (CONFIG, CARD, MASK_EMBEDDING, WEIGHTS):
+        if (staged / name).exists():
+            flush(shutil.copyfile(staged / name, folder / name))
+
+
+def _metadata(folder: Path) -> dict[str, str] | None:
+    """None if the weights are missing or damaged."""
     try:
         with safe_open(folder / WEIGHTS, "pt") as weights:
-            return (weights.metadata() or {}).get(CARD_DIGEST)
+            return weights.metadata() or {}
     except (OSError, SafetensorError):
         return None
+
+
+def _card_digest(folder: Path) -> str | None:
+    return (_metadata(folder) or {}).get(CARD_DIGEST)
 
 
 def _digest(path: Path) -> str:
