@@ -11,6 +11,7 @@ from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.run import EvalOptions, evaluate
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.models.draft import Draft
 from draftsmith.models.formats import Checkpoint, load_draft, read_draft, serve_commands
 from draftsmith.models.resolve import check_config
@@ -34,6 +35,7 @@ def evaluate_files(
     info = read_target(target)
     checkpoint = read_draft(draft, info)
     draft_id = identify_draft(draft)  # now, since a run may export again before this ends
+    fingerprint = find_fingerprint(target.model)
     config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
     check_config(config)
     if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
@@ -50,6 +52,7 @@ def evaluate_files(
     commands = serve_commands(draft, replace(drafter.config, depth=checkpoint.config.depth), info)
     return {
         "target": target.model,
+        "target_fingerprint": fingerprint,
         "draft": draft,
         "draft_id": draft_id,
         **result,

@@ -1,11 +1,11 @@
-"""The files of a report's folder, and which draft each result was made for."""
+"""The files of a report's folder, and which draft and target each result was made for."""
 
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from filelock import FileLock
 
 from draftsmith.errors import UserError
 from draftsmith.files import starts_with, write_whole
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.recipe_file import is_run, read_run_recipe
+from draftsmith.weight_files import find_config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PAGE = "report.html"
 PAGE_START = "<!doctype html>\n<!-- Written by Draftsmith."
 RESULTS = ("eval", "bench")
@@ -56,11 +58,12 @@ def check_files(folder: Path, *names: str) -> None:
 
 
 def identify_draft(draft: str | Path) -> str:
-    """A digest of a folder's config and weights. A Hub id stands for itself."""
+    """A digest of a folder's config and weights. A Hub id stands for itself, with its commit."""
     folder = Path(draft).expanduser()
     if not (folder / "config.json").is_file():
-        return str(draft)
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
+        cached = find_config(str(draft))
+        return f"{draft}@{cached.parent.name}" if cached else str(draft)
+    digest = hashlib.sha256(_config_without_target(folder))
     for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
         with path.open("rb") as file:
             if path.suffix == ".safetensors":  # the header's order varies between saves of equal weights
@@ -69,10 +72,31 @@ def identify_draft(draft: str | Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def _config_without_target(draft: Path) -> bytes:
+    """As version 1 of an export spelt it, so that the same draft keeps its results when exported again."""
+    content = (draft / "config.json").read_bytes()
+    with suppress(ValueError, LookupError, TypeError):
+        config = json.loads(content)
+        del config["draftsmith"]["target_fingerprint"]
+        config["draftsmith"]["format_version"] = 1
+        return (json.dumps(config, indent=2) + "\n").encode()
+    return content
+
+
+def identify_target(target: str, draft: str) -> str | None:
+    """The target's fingerprint. If it is out of reach from here, the one that the draft was made for."""
+    if fingerprint := find_fingerprint(target):
+        return fingerprint
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads(Path(draft, "config.json").read_bytes())["draftsmith"]["target_fingerprint"]
+    return None
+
+
 def write_result(folder: Path, name: str, result: Result) -> None:
     stamp = {
         "format_version": FORMAT_VERSION,
         "draft_id": result.get("draft_id") or identify_draft(result["draft"]),
+        "target_fingerprint": result.get("target_fingerprint") or find_fingerprint(result["target"]),
         "saved_at": datetime.now(UTC).isoformat(timespec="microseconds"),
     }
     write_whole(folder / f"{name}.json", json.dumps(result | {"draftsmith": stamp}, indent=2).encode())
@@ -81,7 +105,7 @@ def write_result(folder: Path, name: str, result: Result) -> None:
 def read_result(folder: Path, name: str) -> Result | None:
     try:
         result = json.loads((folder / f"{name}.json").read_bytes())
-        return result if result["draftsmith"]["format_version"] == FORMAT_VERSION else None
+        return result if result["draftsmith"]["format_version"] in (1, FORMAT_VERSION) else None
     except (OSError, ValueError, LookupError, TypeError):
         return None
 

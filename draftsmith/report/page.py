@@ -52,14 +52,22 @@ def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
     if recipe:
         target, draft = recipe.target.model, str(folder / "draft")
         draft_id = files.identify_draft(draft) if stored else None
+        fingerprint = files.identify_target(target, draft) if stored else None
     elif stored:
         newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
         target, draft, draft_id = newest["target"], newest["draft"], newest["draftsmith"]["draft_id"]
+        fingerprint = newest["draftsmith"].get("target_fingerprint")
     else:
-        target, draft, draft_id = "MODEL", "DRAFT", None
-    current = {
-        name: result for name, result in stored.items() if result["draftsmith"]["draft_id"] == draft_id
+        target, draft, draft_id, fingerprint = "MODEL", "DRAFT", None, None
+    # Version 1 of a result has no fingerprint, and knows a draft on the Hub by its id alone.
+    stamps = {name: result["draftsmith"] for name, result in stored.items()}
+    other_draft = {name for name, stamp in stamps.items() if stamp["draft_id"] not in (draft_id, draft)}
+    other_target = {
+        name
+        for name, stamp in stamps.items()
+        if fingerprint and stamp.get("target_fingerprint") not in (None, fingerprint)
     }
+    current = {name: result for name, result in stored.items() if name not in other_draft | other_target}
     evaluation, bench = current.get("eval"), current.get("bench")
     loads = verdict.loads(bench) if bench else []
     for result in current.values():  # `bench` comes last, since its commands hold what it found best
@@ -73,7 +81,8 @@ def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
         "bench": bench,
         "loads": loads,
         "verdict": verdict.verdict(loads),
-        "stale": stored.keys() - current.keys(),
+        "other_draft": other_draft,
+        "other_target": other_target,
         "unreadable": {name for name in RESULTS if (folder / f"{name}.json").exists()} - stored.keys(),
         "arguments": _arguments(folder, target, draft, recipe),
         "serve_commands": serve_commands,
