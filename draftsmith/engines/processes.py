@@ -3,6 +3,7 @@
 import os
 import random
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 
 from draftsmith.errors import UserError
 from draftsmith.recipe import EngineSection
+from draftsmith.redaction import redact
 
 LOOPBACK = "127.0.0.1"
 # Above Mooncake's own, and below those that any connection could take while an engine is still starting.
@@ -38,7 +40,7 @@ class Service:
             key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)
         }
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text(shlex.join(["env", *map("=".join, variables.items()), *command]) + "\n")
+        log.write_text(redact(shlex.join(["env", *map("=".join, variables.items()), *command])) + "\n")
         with log.open("ab") as file:
             # In a session of its own, so that Ctrl-C lets the trainer finish its step and save.
             self.process = subprocess.Popen(
@@ -76,8 +78,20 @@ def stop(services: Collection[Service]) -> None:
     for service in services:
         assert service.process.stdin
         service.process.stdin.close()
+        service.process.send_signal(signal.SIGCONT)  # it may be frozen
     for service in services:
         service.process.wait()
+
+
+def split_args(args: str) -> list[str]:
+    """The user's flags for vLLM or SGLang."""
+    try:
+        words = shlex.split(args)
+    except ValueError as error:
+        raise UserError(f"The engine's arguments are not valid shell text: {error}.") from None
+    if any(word.startswith(("--api-key", "--api_key")) for word in words):
+        raise UserError("Remove --api-key from the engine's arguments. Draftsmith sends its engines no key.")
+    return words
 
 
 def free_port(host: str = LOOPBACK, port: int = 0) -> int:

@@ -1,7 +1,6 @@
 """vLLM or SGLang as a plain server on loopback, stopped however this process ends."""
 
 import logging
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from draftsmith.data.template import ChatTemplate
-from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
+from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, split_args, stop
 from draftsmith.engines.serving.client import Expected, Server
 from draftsmith.engines.stream.client import is_ready
 from draftsmith.errors import UserError
@@ -68,7 +67,7 @@ class Launcher:
             *[experts] * section.expert_parallel,
             *["--trust-remote-code"] * self.target.trust_remote_code,
             *flags,
-            *_split(section.args),
+            *split_args(section.args),
             *("--host", LOOPBACK, "--port", str(port)),
         ]
 
@@ -93,13 +92,3 @@ class Launcher:
             yield [Server(url, expected, timeout, service) for url, service in services.items()]
         finally:
             stop(services.values())
-
-
-def _split(args: str) -> list[str]:
-    try:
-        words = shlex.split(args)
-    except ValueError as error:
-        raise UserError(f"The engine's arguments are not valid shell text: {error}.") from None
-    if any(word.startswith("--api-key") for word in words):
-        raise UserError("Remove --api-key from the engine's arguments. It listens on loopback only.")
-    return words
