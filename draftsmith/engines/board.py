@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 
 from draftsmith.errors import UserError
@@ -68,6 +67,11 @@ class Board:
         self.post(key, note)
         return note
 
+    def gather(self, key: str, note: str) -> list[str]:
+        """Every rank's note."""
+        self.post(f"{key}/{self.rank}", note)
+        return [self.read(f"{key}/{rank}") for rank in range(self.size)]
+
     def erase(self, key: str) -> None:
         self._store.delete_key(key)
 
@@ -75,6 +79,7 @@ class Board:
         self._closed.set()
 
     def leave(self) -> None:
-        """At the end of a run that went well, wait for the other ranks."""
-        if self.size > 1:
-            dist.all_reduce(torch.zeros(1))
+        """At the end of a run that went well, the first rank waits for the others. It works after `close`."""
+        self.post(f"left/{self.rank}", "")
+        if self.rank == 0:
+            self._store.wait([f"left/{rank}" for rank in range(self.size)])

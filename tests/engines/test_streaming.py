@@ -143,3 +143,7 @@ def test_vllm_starts_by_itself_and_captures_in_two_pipeline_stages(recipe_file, 
     rows.write_text(json.dumps({"input_ids": [1] * 300}))
     overrides = [f"target.model={target.name}", f"data.train={rows}", "engine.pipeline_parallel=2"]
     check_states(recipe_with(recipe_file, *overrides, *with_backend("vllm")), 256)
+
+
+def test_sglang_captures_the_layers_asked_for_in_every_family(run_in):
+    run_in("sglang", "sglang_layers.py")

@@ -147,7 +147,7 @@ def _serve(recipe, master, port, first):
     spec, link = spec_of(recipe), link_to(master, recipe.engine)
     fingerprint = load_ends(recipe.target, "cpu").fingerprint
     settings = engine_settings(recipe, spec, link, fingerprint, recipe.data.max_length)
-    server.serve(recipe, spec, settings, "127.0.0.1", port)
+    server.serve(recipe.target, recipe.engine, spec, settings, "127.0.0.1", port)
 
 
 class Engine(Child):

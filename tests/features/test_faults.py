@@ -2,7 +2,8 @@
 
 import os
 import signal
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -221,3 +222,32 @@ def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, mas
     with pytest.raises(UserError, match=r"ended with status 3.*engine-0.log:\n  ValueError: \w+:False"):
         train(recipe_with(recipe_file, "engine.backend=vllm", f"engine.python={python}"))
     assert set(children_of(os.getpid())) <= before
+
+
+def test_a_frozen_master_ends_the_run_within_a_minute(recipe_file, tmp_path, master):
+    with Master(tmp_path) as own_master, Engine(recipe_with(recipe_file), own_master) as own_engine:
+        recipe = recipe_with(recipe_file, "train.max_steps=100", *using(own_master, own_engine))
+        with Child(train_with_a_pause, recipe) as trainer:
+            process, [frozen] = paused(trainer), children_of(own_master.service.process.pid)
+            frozen.suspend()
+            process.resume()
+            began = time.monotonic()
+            error = trainer.outcome(60)
+    assert time.monotonic() - began < 60 and have_ended([frozen])
+    assert isinstance(error, UserError) and "frozen" in str(error)
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM], ids=["frozen", "terminated"])
+def test_a_run_whose_own_services_all_get_a_signal_ends_and_leaves_none(number, recipe_file, master):
+    recipe = recipe_with(recipe_file, "train.max_steps=100", "engine.backend=transformers")
+    with Child(train_with_a_pause, recipe) as trainer:
+        process = paused(trainer)
+        started = children_of(process.pid)
+        for each in started:
+            with suppress(psutil.NoSuchProcess):  # its guard was quicker
+                each.send_signal(number)
+        process.resume()
+        began = time.monotonic()
+        error = trainer.outcome(60)
+    assert time.monotonic() - began < 60 and len(started) >= 4 and have_ended(started)
+    assert isinstance(error, UserError) and "Mooncake master" in str(error)

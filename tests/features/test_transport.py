@@ -1,17 +1,23 @@
 """Which protocol and devices a run takes, and the trial that comes first."""
 
+import logging
 import os
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 
+from draftsmith.engines.plugins import pages
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.stream import rdma, store
+from draftsmith.engines.record import Layout, record_name
+from draftsmith.engines.stream import links, rdma, start, store
 from draftsmith.engines.stream.check import check_transport
 from draftsmith.engines.stream.links import link_to
+from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
 from draftsmith.errors import UserError
 from draftsmith.recipe import EngineSection
-from tests.features.helpers import children_of
+from tests.features.helpers import CPU, Child, as_rank, children_of, losses_of, using
 
 
 @pytest.fixture
@@ -95,3 +101,68 @@ def test_the_check_names_the_keys_to_set(master, tmp_path, monkeypatch):
 def test_the_advised_wheel_matches_torch(cuda, suffix, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     assert store.mooncake_wheel() == f"mooncake-transfer-engine{suffix}"
+
+
+def test_auto_falls_back_when_the_nodes_own_trial_fails(master, monkeypatch, tmp_path):
+    monkeypatch.setattr(links, "is_loopback", lambda host: False)
+    said = check_transport(EngineSection(master=master.address, rdma_devices="absent"), tmp_path)
+    assert "RDMA (absent) failed" in said and "TCP instead" in said and "engine.rdma_devices" in said
+
+
+def train_where_rdma_fails(where, rank, recipe_file, overrides):
+    """With no RDMA device at hand, TCP stands in for it, and the fault is planted."""
+    warnings, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger(start.__name__).addHandler(handler)
+    protocols, read, connect = [], store.Store.read, store.Store.reconnect
+
+    def working_link(master, section):
+        has_device = not (where == "no-device" and rank == 1)
+        return store.Link(master, "127.0.0.1", "rdma" if has_device else "tcp"), ""
+
+    def reconnect(self):
+        protocols.append(link := self.link)
+        self.link = link.over_tcp()
+        connect(self)
+        self.link = link
+
+    def broken_read(self, buffer, ranges):
+        if self.link.protocol == "rdma" and where == ("leader", "follower")[rank]:
+            raise store.Lost("the transfer broke off")
+        read(self, buffer, ranges)
+
+    start.working_link, store.Store.read, store.Store.reconnect = working_link, broken_read, reconnect
+    with as_rank(rank, 2, recipe_file.with_name("rendezvous")):
+        return losses_of(recipe_file, "run", *overrides), protocols[-1].protocol, warnings
+
+
+@pytest.mark.parametrize("where", ["nowhere", "no-device", "leader", "follower"])
+def test_all_ranks_fall_back_together_with_one_warning(where, recipe_file, master, engine, local_losses):
+    overrides = [*using(master, engine), "parallel.ulysses=2"]
+    with (
+        Child(train_where_rdma_fails, where, 0, recipe_file, overrides) as first,
+        Child(train_where_rdma_fails, where, 1, recipe_file, overrides) as second,
+    ):
+        (losses, protocol, warnings), (_, other_protocol, other_warnings) = first.result(), second.result()
+    assert losses == pytest.approx(local_losses, rel=1e-4) and not other_warnings
+    assert protocol == other_protocol == ("rdma" if where == "nowhere" else "tcp")
+    assert ["TCP instead" in warning for warning in warnings] == ([] if where == "nowhere" else [True])
+    assert master.metric("master_key_count") == 0
+
+
+def test_an_engine_on_rdma_sends_bounded_pieces_to_a_trainer_on_tcp(master, monkeypatch):
+    link, layout = store.Link(master.address, "127.0.0.1", "tcp"), Layout((1, 2), 4, torch.float32)
+    settings = Settings(replace(link, protocol="rdma"), "vllm", "", "", 1, 1 << 20)
+    cache, blocks, tokens = torch.randn(9, 3, 8, 4), [7, 2, 5, 0, 3, 8], list(range(35))
+    monkeypatch.setattr(pages, "MAX_PIECE_BYTES", 2 * cache[0].nbytes)
+    pieces = list(pages.read_pages(cache, blocks, len(tokens)))
+    assert [len(piece) for piece in pieces] == [16, 16, 3]
+    with closing(RecordWriter(settings, layout)) as writer, closing(store.Store(link, 16 << 20)) as trainer:
+        trainer.put({"paged": (buffer := trainer.new_buffer(35 * 16, CPU))}, trainer.segment)
+        writer.write_pieces(make_ticket(trainer, "paged", with_final=True), [tokens], range(3), pieces)
+        writer._sender.submit(int).result()
+        assert writer.store.link == link
+        for slot in range(3):
+            trainer.read(buffer, {store.object_key("paged", record_name(tokens), slot): [(0, 0, 35 * 16)]})
+            expected = torch.stack([cache[blocks[row // 8], slot, row % 8] for row in tokens])
+            assert torch.equal(buffer.view(torch.float32).view(35, 4), expected)

@@ -14,12 +14,22 @@ from draftsmith.engines.record import Layout
 from draftsmith.engines.stream.writer import RecordWriter, Settings
 
 PROCESSOR = "sglang.srt.managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+SETUP = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
 
 _chunks: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
 
 
 def register() -> None:
     HookRegistry.register(f"{PROCESSOR}._append_prefill_hidden_states", _on_chunk, HookType.AROUND)
+    HookRegistry.register(f"{SETUP}.configure_aux_hidden_state_capture", _shift_layers, HookType.AFTER)
+
+
+def _shift_layers(result: None, *, model: Any, eagle_aux_hidden_state_layer_ids: Any, **others: Any) -> None:
+    """An id means a layer's output. Unless the first is 1, the Eagle3 hook of DeepSeek's family takes it for
+    the layer's input. The family's DFlash hook captures the same states, and always counts rightly."""
+    ids = eagle_aux_hidden_state_layer_ids
+    if ids and any(getattr(module, "layers_to_capture", None) == list(ids) for module in model.modules()):
+        model.set_dflash_layers_to_capture(ids)
 
 
 @cache

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -15,6 +14,7 @@ from vllm.model_executor.models.extract_hidden_states import ExtractHiddenStates
 from vllm.model_executor.models.interfaces import SupportsPP
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from draftsmith.engines.plugins.pages import read_pages
 from draftsmith.engines.record import Layout
 from draftsmith.engines.stream.writer import RecordWriter, Settings, Ticket
 
@@ -83,11 +83,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             return None, None
         requests = self._get_connector_metadata().requests
         for request in requests:
-            blocks = torch.tensor(request.blocks[self._group], pin_memory=self._cache.is_cuda)
-            states = (
-                self._cache[blocks.to(self._cache.device, non_blocking=True)].transpose(1, 2).flatten(0, 1)
-            )
-            self._writer.write(request.ticket, [request.tokens], 0, states[: len(request.tokens)])
+            pieces = read_pages(self._cache, request.blocks[self._group], len(request.tokens))
+            self._writer.write_pieces(request.ticket, [request.tokens], range(self._cache.shape[1]), pieces)
         return {request.request_id for request in requests} or None, None
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:

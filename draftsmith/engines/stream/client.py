@@ -11,6 +11,7 @@ import httpx
 
 from draftsmith.engines.stream.store import Lost
 from draftsmith.engines.stream.writer import Ticket
+from draftsmith.redaction import redact
 
 READY_PATH = "/v1/models"
 SHUNNED_SECONDS = 30  # after a failure, while other replicas work
@@ -35,6 +36,11 @@ class Replica:
     requests: int = 0  # unanswered
     last_asked: float = 0
     shunned_until: float = 0
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return redact(self.url)
 
 
 class Replicas:
@@ -68,7 +74,7 @@ class Replicas:
             try:
                 answer.set_result(self._generate(replica.url, documents, ticket))
             except Exception as error:
-                answer.set_exception(Lost(f"it did not answer ({type(error).__name__}: {error})"))
+                answer.set_exception(Lost(redact(f"it did not answer ({type(error).__name__}: {error})")))
             count(-1)
 
         count(1)

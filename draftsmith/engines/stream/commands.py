@@ -2,19 +2,20 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from importlib.resources import files
 
-from draftsmith.engines.processes import free_port
+from draftsmith.engines.processes import LOOPBACK, free_port, split_args
 from draftsmith.engines.stream.store import import_mooncake
+from draftsmith.engines.versions import MIN_CAPTURE_VERSIONS, check_engine_version
 from draftsmith.errors import UserError
 from draftsmith.recipe import EngineSection, Recipe
 from draftsmith.spec import CaptureSpec
 
 SPARE_POSITIONS = 8  # engines keep some of their context for the answer
 PLUGIN = "draftsmith.engines.plugins.vllm"
+SERVER_KEYS = {"tensor_parallel", "pipeline_parallel", "expert_parallel", "timeout"}
 ENVIRONMENT_CHECK = """
 import importlib.metadata, importlib.util, sys
 importlib.metadata.version("draftsmith")
@@ -47,13 +48,11 @@ def check_engine(section: EngineSection) -> None:
     if section.backend == "vllm" and os.environ.get("VLLM_API_KEY"):
         raise UserError("With VLLM_API_KEY set, vLLM would refuse the trainers, which send no key. Unset it.")
     python = str(section.python or sys.executable)
+    split_args(section.args)
     try:
-        shlex.split(section.args)
         done = subprocess.run(
             [python, "-c", ENVIRONMENT_CHECK, section.backend], capture_output=True, text=True
         )
-    except ValueError as error:
-        raise UserError(f"engine.args is not valid shell text: {error}.") from None
     except OSError as error:
         raise UserError(f"Cannot run engine.python, {python}: {error.strerror}.") from None
     if done.returncode:
@@ -65,6 +64,8 @@ def check_engine(section: EngineSection) -> None:
             f"Set engine.python to an environment with {section.backend}, Mooncake and Draftsmith "
             "(pip install --no-deps PATH, with the path of its checkout or wheel)."
         )
+    if section.backend in MIN_CAPTURE_VERSIONS:
+        check_engine_version(python, section.backend, MIN_CAPTURE_VERSIONS[section.backend], "Capture")
 
 
 def engine_variables(section: EngineSection) -> dict[str, str]:
@@ -79,29 +80,25 @@ def engine_variables(section: EngineSection) -> dict[str, str]:
 
 def engine_command(recipe: Recipe, spec: CaptureSpec, longest: int, host: str, port: int) -> list[str]:
     section, dtype = recipe.engine, str(spec.target.dtype).removeprefix("torch.")
-    python = str(section.python or sys.executable)
+    command = [str(section.python or sys.executable)]
     if section.backend == "transformers":
-        told = recipe.model_copy(deep=True)
-        told.target.dtype, told.draft.aux_layers = dtype, list(spec.aux_layers)  # type: ignore[assignment]
         ranks = section.tensor_parallel * section.pipeline_parallel
-        torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port"
-        launcher = [*torchrun.split(), str(free_port())] if ranks > 1 else []
-        return [
-            python,
-            *launcher,
-            "-m",
-            "draftsmith.engines.stream.server",
-            told.model_dump_json(),
-            host,
-            str(port),
-        ]
+        if ranks > 1:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+            command += [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
+        # Only what it needs: other users of the node can read a command line, and a recipe may hold secrets.
+        told = {
+            "target": recipe.target.model_dump(mode="json") | {"dtype": dtype},
+            "engine": section.model_dump(include=SERVER_KEYS),
+            "aux_layers": spec.aux_layers,
+        }
+        return [*command, "-m", "draftsmith.engines.stream.server", json.dumps(told), host, str(port)]
     flags = _vllm_flags if section.backend == "vllm" else _sglang_flags
-    return [
-        *(python, "-m", *flags(recipe, spec, longest + SPARE_POSITIONS)),
-        *("--host", host, "--port", str(port), "--dtype", dtype),
-        *["--trust-remote-code"] * recipe.target.trust_remote_code,
-        *shlex.split(section.args),
-    ]
+    command += ["-m", *flags(recipe, spec, longest + SPARE_POSITIONS)]
+    command += ["--host", host, "--port", str(port), "--dtype", dtype]
+    if recipe.target.trust_remote_code:
+        command.append("--trust-remote-code")
+    return command + split_args(section.args)
 
 
 def _vllm_flags(recipe: Recipe, spec: CaptureSpec, context: int) -> list[str]:

@@ -1,7 +1,5 @@
 """From `engine.protocol` to the way that this node reaches the store."""
 
-from dataclasses import replace
-
 from draftsmith.engines.stream import rdma
 from draftsmith.engines.stream.ports import is_loopback
 from draftsmith.engines.stream.store import Link, route_to
@@ -44,11 +42,7 @@ def working_link(master: str, section: EngineSection) -> tuple[Link, str]:
     cause = f"{link.describe()} failed: {fault}."
     if section.protocol == "rdma":
         raise UserError(f"{cause} {RDMA_REMEDY}")
-    return over_tcp(link), cause
-
-
-def over_tcp(link: Link) -> Link:
-    return replace(link, protocol="tcp", devices="")
+    return link.over_tcp(), cause
 
 
 def fallback_warning(cause: str) -> str:

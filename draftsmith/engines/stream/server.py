@@ -25,7 +25,7 @@ from draftsmith.engines.stream.stage import Stage
 from draftsmith.engines.stream.store import route_to
 from draftsmith.engines.stream.writer import RecordWriter, Settings
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
+from draftsmith.recipe import EngineSection, TargetSection
 from draftsmith.spec import CaptureSpec, read_target
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,9 @@ TICKET_TYPES = {
 }
 
 
-def serve(recipe: Recipe, spec: CaptureSpec, settings: Settings, host: str, port: int) -> None:
+def serve(
+    target: TargetSection, section: EngineSection, spec: CaptureSpec, settings: Settings, host: str, port: int
+) -> None:
     """Runs until the process is ended, or the master has gone."""
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -50,10 +52,10 @@ def serve(recipe: Recipe, spec: CaptureSpec, settings: Settings, host: str, port
     store, rank, size = (dist.HashStore(), 0, 1) if is_alone else next(dist.rendezvous("env://"))
     backend, timeout = (
         "nccl" if torch.cuda.is_available() else "gloo",
-        timedelta(seconds=recipe.engine.timeout),
+        timedelta(seconds=section.timeout),
     )
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    stage = Stage(recipe.target, recipe.engine, spec)
+    stage = Stage(target, section, spec)
     writer = RecordWriter(settings, stage.layout) if stage.is_writer else None
     queues = _connect(store)
     if rank == 0:
@@ -159,11 +161,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(json.dumps(body).encode())
 
 
-def main(recipe_json: str, host: str, port: str) -> None:
-    recipe = Recipe.model_validate_json(recipe_json)
-    spec = CaptureSpec(read_target(recipe.target), tuple(recipe.draft.aux_layers or ()))
+def main(told_json: str, host: str, port: str) -> None:
+    told = json.loads(told_json)
+    target, section = TargetSection(**told["target"]), EngineSection(**told["engine"])
     try:
-        serve(recipe, spec, Settings.from_environment(), host, int(port))
+        spec = CaptureSpec(read_target(target), tuple(told["aux_layers"]))
+        serve(target, section, spec, Settings.from_environment(), host, int(port))
     except UserError as error:
         sys.exit(f"Error: {error}")
 

@@ -90,7 +90,7 @@ class StreamSource:
                     self._wait_for_readers(key, request)
                     return features
             except Lost as error:
-                causes.append(f"Capturing with the engine at {replica.url} failed: {error}.")
+                causes.append(f"Capturing with the engine at {replica.name} failed: {error}.")
                 logger.warning("%s", causes[-1])
                 self.replicas.shun(replica)
         raise UserError(f"{causes[0]} {len(causes) - 1} more tries failed too. The same command resumes.")
@@ -111,7 +111,9 @@ class StreamSource:
                     return self.read(key, request)
             return self.read(key, request)
         except Lost as error:
-            raise UserError(f"Cannot read hidden states from another rank: {error}.") from None
+            raise UserError(
+                f"Cannot read hidden states from another rank: {error}.{self.explain()}"
+            ) from None
         finally:
             self.board.post(f"{request.name}/{request.reader}", "read")
 
@@ -134,6 +136,7 @@ class StreamSource:
             asked_at = time.monotonic()
             answer = self.replicas.ask(replica, list(documents.values()), ticket)
             while not self.board.poll(lambda: wait([answer], 0.1).done, QUIET_SECONDS):
+                self.store.missing([key])  # raises if the engine is waiting for a frozen master
                 if not is_ready(replica.url, 2 * QUIET_SECONDS):
                     raise Lost("it is frozen, or cannot be reached")
             next_tokens = dict(zip(documents, answer.result(), strict=True))

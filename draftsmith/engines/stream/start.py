@@ -17,21 +17,25 @@ from draftsmith.ends import load_ends
 from draftsmith.engines import sizes
 from draftsmith.engines.board import Board
 from draftsmith.engines.processes import free_port
+from draftsmith.engines.stream.agree import agree_on_link
 from draftsmith.engines.stream.client import Replicas, is_ready
 from draftsmith.engines.stream.commands import check_engine
-from draftsmith.engines.stream.links import check_protocol, link_to
+from draftsmith.engines.stream.links import RDMA_REMEDY, check_protocol, fallback_warning, working_link
 from draftsmith.engines.stream.ports import is_loopback
+from draftsmith.engines.stream.reference import shallow_states
 from draftsmith.engines.stream.services import Services, engine_settings
-from draftsmith.engines.stream.source import StreamSource
+from draftsmith.engines.stream.source import RETRIES, StreamSource
 from draftsmith.engines.stream.store import Store, import_mooncake, route_to
-from draftsmith.engines.stream.verify import verify
+from draftsmith.engines.stream.verify import probe_tokens, verify
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
+from draftsmith.redaction import redact
 from draftsmith.spec import CaptureSpec, longest_sample
 
 logger = logging.getLogger(__name__)
 
 BACKENDS = ("transformers", "vllm", "sglang")
+TRIES_AFTER_RDMA = 10  # an engine may spend a minute on a transfer that cannot succeed
 
 
 @contextmanager
@@ -54,29 +58,51 @@ def open_stream(
 
         def start() -> str:
             check_engine(section)
-            master = services.start_master()
-            settings = engine_settings(recipe, spec, link_to(master, section), ends.fingerprint, len(longest))
-            return json.dumps([master, services.start_engines(spec, settings, board.node_size)])
+            link, _ = working_link(services.start_master(), section)
+            settings = engine_settings(recipe, spec, link, ends.fingerprint, len(longest))
+            return json.dumps([link.master, services.start_engines(spec, settings, board.node_size)])
 
         given: Any = [section.master, [url.rstrip("/") for url in section.urls]]
         master, urls = given if section.urls else json.loads(board.share("addresses", 0, start))
-        link = link_to(master, section)
-        if silent := [url for url in urls if not is_ready(url)]:
-            raise UserError(f"No engine answers at {silent[0]}. Start it with `draftsmith capture --serve`.")
-        store = stack.enter_context(closing(Store(link, needed.segment if is_leader else 0)))
+        link, cause = working_link(master, section)
         replicas = Replicas(section.backend, urls, section.timeout, board.rank // readers)
-        layout = sizes.layout_of(spec)
-        source = StreamSource(store, replicas, layout, needed, ends, board, is_leader, services.explain)
-        stack.callback(source.close)
+        if silent := [replica.name for replica in replicas.all if not is_ready(replica.url)]:
+            raise UserError(f"No engine answers at {silent[0]}. Start it with `draftsmith capture --serve`.")
+        leader, segment = board.rank - board.rank % readers, needed.segment if is_leader else 0
+        tokens = probe_tokens(longest, sizes.pack_rows(recipe, len(longest)))
+
+        def explain() -> str:
+            remedy = f" {RDMA_REMEDY}" if section.protocol == "rdma" else ""
+            return remedy + services.explain()
+
+        def source_over(store: Store) -> StreamSource:
+            return StreamSource(
+                store, replicas, sizes.layout_of(spec), needed, ends, board, is_leader, explain
+            )
+
+        def try_engines(store: Store) -> None:
+            verify(source_over(store), tokens, len(longest), tries=1)
+
+        if section.protocol == "auto":
+            link, cause = agree_on_link(link, cause, board, leader, segment, device, try_engines)
+        store = stack.enter_context(closing(Store(link, segment)))
+        stack.callback(_stop_if_master_is_lost, store, services)
+        source = stack.enter_context(closing(source_over(store)))
 
         def verify_once() -> str:
-            verify(source, longest, sizes.pack_rows(recipe, len(longest)))
+            # Every leader tries every replica, so one rank's comparison of values does for all.
+            reference = (
+                [] if board.rank else shallow_states(recipe.target, spec, ends.teacher.embedding, tokens)
+            )
+            verify(source, tokens, len(longest), TRIES_AFTER_RDMA if cause else 1 + RETRIES, reference)
             return "verified"
 
-        board.share(f"verified-{board.rank // readers}", board.rank - board.rank % readers, verify_once)
+        board.share(f"verified-{leader}", leader, verify_once)
+        if cause and board.rank == 0:  # only now, since an engine that fails over TCP too is not RDMA's fault
+            logger.warning("%s", fallback_warning(cause))
         logger.info(
             "Hidden states come from %s over %s, into a segment of %s.",
-            *(", ".join(urls), link.protocol.upper(), sizes.describe_size(needed.segment)),
+            *(redact(", ".join(urls)), link.describe(), sizes.describe_size(needed.segment)),
         )
         if not is_loopback(link.host):
             logger.info("Mooncake listens on all interfaces, with no authentication.")
@@ -85,6 +111,12 @@ def open_stream(
         source.close()
         store.close()
         board.leave()
+
+
+def _stop_if_master_is_lost(store: Store, services: Services) -> None:
+    """Closing a client waits for a frozen master, but not for one that has ended."""
+    if store.has_lost_master:
+        services.close()
 
 
 def _check(recipe: Recipe, board: Board) -> None:
@@ -112,20 +144,23 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
     check_engine(section)
     fingerprint = load_ends(recipe.target, "cpu").fingerprint
     with closing(Services(recipe, has_fixed_ports=True)) as services, suppress(KeyboardInterrupt):
-        link = link_to(services.start_master(), section)
+        link, cause = working_link(services.start_master(), section)
+        if cause:
+            logger.warning("%s", fallback_warning(cause))
         settings = engine_settings(recipe, spec, link, fingerprint, longest)
         if is_rank:
             from draftsmith.engines.stream import server
 
             is_first = os.environ["RANK"] == "0"
             port = free_port(link.host, section.port + 1) if is_first else 0
-            return server.serve(recipe, spec, settings, link.host, port)
+            return server.serve(recipe.target, section, spec, settings, link.host, port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         urls = services.start_engines(spec, settings, trainers=0)
         keys = {"backend": section.backend, "master": link.master, "urls": json.dumps(urls)}
-        keys["protocol"] = link.protocol  # on another node, `auto` may mean the other one
+        if link.protocol == "tcp":  # spares the trainers a trial of RDMA
+            keys["protocol"] = "tcp"
         overrides = shlex.join(f"engine.{key}={value}" for key, value in keys.items())
-        print(f"Ready, over {link.protocol.upper()}. Train with: {overrides}", flush=True)
+        print(f"Ready, over {link.describe()}. Train with: {overrides}", flush=True)
         while not services.have_failed:
             if section.master:  # engines cannot rejoin a master that has gone
                 route_to(section.master)

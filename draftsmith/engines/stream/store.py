@@ -7,7 +7,7 @@ import ctypes
 import os
 import socket
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ CAUSES = {
 DEFAULTS = {
     "MC_LOG_LEVEL": "ERROR",
     "GLOG_minloglevel": "2",
-    "MC_STORE_CLIENT_SETUP_RETRIES": "5",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "3",
     # A master that is silent for this long has dropped its clients' segments anyway.
     "MC_RPC_TIMEOUT_MS": "10000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "10000",
@@ -48,6 +48,9 @@ class Link:
     host: str  # this node's address
     protocol: str  # "rdma" or "tcp"
     devices: str = ""
+
+    def over_tcp(self) -> "Link":
+        return replace(self, protocol="tcp", devices="")
 
     def describe(self) -> str:
         return f"RDMA ({self.devices})" if self.protocol == "rdma" else "TCP"
@@ -100,7 +103,7 @@ class Store:
 
     def reconnect(self) -> None:
         """As a new client, with the same buffers and an empty segment."""
-        link, self._has_lost_master = self.link, False
+        link, self.has_lost_master = self.link, False
         self.close()
         route_to(link.master)
         os.environ["MC_TCP_BIND_ADDRESS"] = link.host
@@ -125,7 +128,7 @@ class Store:
 
     @property
     def is_connected(self) -> bool:
-        return self._client is not None and not self._has_lost_master
+        return self._client is not None and not self.has_lost_master
 
     @property
     def client(self) -> Any:
@@ -135,14 +138,14 @@ class Store:
         return self._client
 
     def _check_master(self) -> None:
-        if self._has_lost_master:
+        if self.has_lost_master:
             raise UserError(
                 f"The Mooncake master at {self.link.master} has gone, or is frozen. The same command resumes."
             )
 
     def _note_master(self, codes: list[int]) -> None:
         if MASTER_GONE in codes or MASTER_SILENT in codes:
-            self._has_lost_master = True
+            self.has_lost_master = True
 
     def _check(self, codes: list[int]) -> list[int]:
         self._note_master(codes)

@@ -2,14 +2,14 @@
 
 A trainer's request carries a ticket: `key` names the attempt, `segment` is the trainer's own memory,
 `endpoints` is where that trainer listens and `trainer` who it is, `with_final` says whether the final state
-is wanted, and `describe` asks the engine what it is.
+is wanted, `describe` asks the engine what it is, and `protocol` is the trainer's.
 """
 
 import json
 import logging
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import accumulate
@@ -25,6 +25,7 @@ from draftsmith.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+MAX_PIECE_BYTES = 16 << 20  # a copy to the host may first make one of this size on the device
 VERSION = 1  # of tickets, keys and records
 Ticket = dict[str, Any]  # SGLang carries no lists in it
 
@@ -63,7 +64,12 @@ def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
 
 def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
     sender = {"segment": store.segment, "endpoints": " ".join(store.endpoints), "trainer": store.identity}
-    return sender | {"key": key, "with_final": with_final, "describe": is_probe}
+    return sender | {
+        "key": key,
+        "with_final": with_final,
+        "describe": is_probe,
+        "protocol": store.link.protocol,
+    }
 
 
 class RecordWriter:
@@ -71,7 +77,7 @@ class RecordWriter:
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         """`layout` is what the engine really captures, as its own configuration has it."""
-        self.layout, self.store = layout, Store(settings.link)
+        self.layout, self.store, self._own_link = layout, Store(settings.link), settings.link
         facts = describe(settings.backend, layout, settings.fingerprint) | {
             "model": settings.model,
             "longest": settings.longest,
@@ -90,17 +96,30 @@ class RecordWriter:
         self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
     ) -> None:
         """`states` is [rows of all the documents, consecutive slots, width], and may be reused afterwards."""
-        layout, rows = self.layout, len(states)
-        if rows != sum(map(len, documents)):
-            logger.error("The engine gave %d rows for %d tokens.", rows, sum(map(len, documents)))
+        if len(states) != sum(map(len, documents)):
+            logger.error("The engine gave %d rows for %d tokens.", len(states), sum(map(len, documents)))
             return
-        states = states if ticket["with_final"] else states[:, : layout.final_slot - first_slot]
-        if not (count := states.shape[1]):
+        pieces = states.split(max(MAX_PIECE_BYTES // states[0].nbytes, 1))
+        self.write_pieces(ticket, documents, range(first_slot, first_slot + states.shape[1]), pieces)
+
+    def write_pieces(
+        self, ticket: Ticket, documents: Sequence[Sequence[int]], slots: range, pieces: Iterable[Tensor]
+    ) -> None:
+        """As `write`, with the rows in consecutive pieces, of which only one need exist at a time."""
+        layout, rows, first_slot = self.layout, sum(map(len, documents)), slots.start
+        count = len(slots) if ticket["with_final"] else min(slots.stop, layout.final_slot) - first_slot
+        if not count:
             return
         start, stop = self._reserve(layout.offset(rows, count))
-        staged = self._ring[start:stop]
-        layout.write(staged, 0, states)
-        copied = torch.cuda.current_stream(states.device).record_event() if states.is_cuda else None
+        staged, row, copied = self._ring[start:stop], 0, None
+        for piece in pieces:
+            for local, stretch in enumerate(staged.view(count, rows, -1)[:, row : row + len(piece)]):
+                stretch.copy_(layout.encode(piece[:, local]), non_blocking=piece.is_cuda)
+            copied = torch.cuda.current_stream(piece.device).record_event() if piece.is_cuda else None
+            row += len(piece)
+        if row != rows:
+            logger.error("The engine gave %d rows for %d tokens.", row, rows)
+            return
         objects = {f"{ticket['key']}/description": self._description} if ticket["describe"] else {}
         for tokens, end in zip(documents, accumulate(map(len, documents)), strict=True):
             name = record_name(tokens)
@@ -144,7 +163,9 @@ class RecordWriter:
         is_successor = any(
             self._trainers.get(endpoint, trainer) != trainer for endpoint, trainer in ours.items()
         )
-        if is_successor or not self.store.is_connected:
+        link = self._own_link.over_tcp() if ticket.get("protocol") == "tcp" else self._own_link
+        if is_successor or not self.store.is_connected or link != self.store.link:
+            self.store.link = link
             self.store.reconnect()
             self._trainers.clear()
         self._trainers |= ours
