@@ -8,6 +8,7 @@ run two more seeds, and decode the prompts. Finished runs are kept in the recipe
 """
 
 import argparse
+import copy
 import json
 import statistics
 import time
@@ -34,10 +35,11 @@ from draftsmith.models import start
 from draftsmith.models.algorithms import build
 from draftsmith.models.draft import Draft
 from draftsmith.models.resolve import resolve_objective
+from draftsmith.models.scoring import Scorer
 from draftsmith.recipe_file import load_recipe
 from draftsmith.spec import CaptureSpec, default_device
 from draftsmith.teacher import argmax
-from draftsmith.train import optimizer, ramp
+from draftsmith.train import optimizer
 from draftsmith.train.capture import capture
 from draftsmith.train.describe import Job, describe
 from draftsmith.train.feed import Feed
@@ -97,35 +99,36 @@ def as_a_peer() -> ExitStack:
 
 
 def train_for(
-    seconds: float, job: Job, stages: list[ramp.Stage], corpus: Corpus, source: FeatureSource, points: int
+    seconds: float, job: Job, depth: int, corpus: Corpus, source: FeatureSource, points: int
 ) -> tuple[dict, Trainer]:
     section, world, (schedule, _) = job.recipe.train, World(), job.schedule(corpus)
     counts = corpus.token_counts(job.config.vocab_size)
-    draft = start.start_draft(job.config, source.teacher, lambda: counts, None, section.seed)
+    draft = start.start_draft(
+        replace(job.config, depth=depth), source.teacher, lambda: counts, None, section.seed
+    )
     if job.config.own_head:
         draft.lm_head.requires_grad_(job.recipe.draft.train_head)
     trainer = Trainer(draft, resolve_objective(job.recipe.loss, job.config.algorithm), section, world)
     feed = Feed(corpus, source, trainer.scorer.needs_teacher, trainer.tiling, section, world, "train")
+    judge = copy.copy(trainer)  # the same weights, at the depth that they will draft at
+    judge.draft = copy.copy(draft)
+    judge.draft.config = job.config
+    judge.scorer = Scorer(judge.draft, trainer.scorer.objective, trainer.scorer.group)
     tiling, same_anchors = (
-        replace(trainer.tiling, anchors=VALIDATION_ANCHORS),
+        replace(trainer.tiling, depth=job.config.depth, anchors=VALIDATION_ANCHORS),
         section.model_copy(update={"seed": 0}),
     )
     held_out = Feed(corpus, source, True, tiling, same_anchors, world, "validation")
-    spent, step, is_narrow, curve = 0.0, 0, False, []
+    spent, step, curve = 0.0, 0, []
     while spent < seconds:
         began, tick = clock(), int(TICKS * spent / seconds)
-        stage = stages[tick]
-        if stage.is_narrow != is_narrow:
-            is_narrow = stage.is_narrow
-            trainer.narrow_head(ramp.narrow_rows(draft, lambda: counts) if is_narrow else None)
-        with feed.steps([(schedule.epoch(step), schedule[step], stage.depth)]) as next_batches:
+        with feed.steps([(schedule.epoch(step), schedule[step])]) as next_batches:
             trainer.step(next_batches(), optimizer.learning_rate(tick, TICKS, section))
         trainer.metrics()
         spent, step = spent + clock() - began, step + 1
         if spent >= seconds * (len(curve) + 1) / points:
-            depth = job.config.depth if stage == stages[-1] else stage.depth
-            with held_out.steps([(0, corpus.validation, depth)]) as next_batches:
-                curve.append(round(trainer.validate(next_batches())["acceptance_length"], 3))
+            with held_out.steps([(0, corpus.validation)]) as next_batches:
+                curve.append(round(judge.validate(next_batches())["acceptance_length"], 3))
     return {"steps": step, "curve": curve}, trainer
 
 
@@ -145,11 +148,10 @@ class Study:
         seconds = self.arguments.seconds / (2 if is_ours else 1)
         path = job.recipe.output_dir / f"{job.config.algorithm}-{name}-{seconds:g}-{lr}-{seed}.json"
         if not path.exists():
-            ramp_ticks, depth = TICKS * ramp.MOST_SHARE * is_ours, self.contenders[name].depth
-            stages = [ramp.stage_at(tick, ramp_ticks, depth or job.config.depth) for tick in range(TICKS)]
             with ExitStack() if is_ours else as_a_peer():
                 points = CURVE_POINTS if seed else 1
-                result, trainer = train_for(seconds, job, stages, self.corpus, self.source, points)
+                depth = self.contenders[name].depth or job.config.depth
+                result, trainer = train_for(seconds, job, depth, self.corpus, self.source, points)
             save_file(trainer.draft.state_dict(), path.with_suffix(".safetensors"))
             path.write_text(json.dumps({"seconds": seconds} | result))
         result = json.loads(path.read_text())

@@ -196,14 +196,11 @@ class TrainSection(Section):
     epochs: PositiveInt = 4
     """Passes over the data."""
     max_steps: NonNegativeInt | None = None
-    """Train for exactly this many steps, in place of `epochs`."""
+    """Train for exactly this many steps, in place of `epochs`. An override of either one replaces both."""
     tokens_per_step: PositiveInt | None = None
     """Tokens in an optimiser step, over all GPUs. Unset: 2,048 to 65,536, by the size of the data."""
     anchors: PositiveInt | None = None
     """Most draft rounds trained per sample and epoch. Unset: all for Eagle3, 512 for block drafts."""
-    ramp: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of the steps that train fewer positions and tokens, at less cost. Unset: 0, but up to 0.875
-    for a new draft that trains from a cache."""
     optimizer: Literal["adamw", "muon"] = "muon"
     """`muon` applies to the layers' matrices, and leaves the rest to AdamW."""
     lr: NonNegativeFloat | None = None

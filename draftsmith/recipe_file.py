@@ -11,10 +11,17 @@ from pydantic import ValidationError
 
 from draftsmith.errors import UserError
 from draftsmith.files import starts_with, write_whole
-from draftsmith.recipe import Recipe, Section, recipe_keys
+from draftsmith.recipe import EngineSection, Recipe, Section, recipe_keys
+from draftsmith.redaction import MASK, redact
 
 MAX_BYTES, MAX_NESTING = 256 << 10, 32
-RUN_RECIPE, RUN_MARK = "recipe.yaml", "# Written by Draftsmith"
+RUN_RECIPE, RESOLVED_RECIPE, RUN_MARK = "recipe.yaml", "resolved.yaml", "# Written by Draftsmith"
+HEADERS = {
+    RUN_RECIPE: f"{RUN_MARK} (format 2): what was asked of the run in this folder. Keep this line.\n",
+    RESOLVED_RECIPE: f"{RUN_MARK} (format 2): every value that the run used. Edit {RUN_RECIPE} instead.\n",
+}
+VERSION_1_HEADER = f"{RUN_MARK}, with every default filled in."
+LENGTH_KEYS = {"train.epochs", "train.max_steps"}
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -28,8 +35,14 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} is not a recipe: it needs the keys target, data and output_dir.")
+    _adopt_folder(Path(path), tree)
+    overridden = {override.partition("=")[0] for override in overrides if not override.endswith("=null")}
+    if overridden & LENGTH_KEYS:  # both give the run's length, so either replaces the file's
+        overrides = [*(f"{key}=null" for key in LENGTH_KEYS), *overrides]
     for override in overrides:
         _apply(tree, override)
+    if isinstance(tree.get("train"), dict) and tree["train"].pop("ramp", 0) not in (None, 0, "0", "0.0"):
+        raise UserError(f"{path}: train.ramp gave worse drafts, and no longer exists. Remove it.")
     try:
         return Recipe.model_validate(_without_nulls(tree))
     except ValidationError as error:
@@ -37,10 +50,53 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"{path}:{problems}") from None
 
 
-def write_run_recipe(recipe: Recipe) -> None:
-    text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    header = f"{RUN_MARK}, with every default filled in. This line marks the folder as a run: keep it.\n"
-    write_whole(recipe.output_dir / RUN_RECIPE, (header + text).encode())
+def _adopt_folder(path: Path, tree: dict) -> None:
+    """A run's own recipe means the folder that it is in, however that was copied or renamed."""
+    is_in_run = path.name in HEADERS and starts_with(path, RUN_MARK)
+    if starts_with(path, VERSION_1_HEADER):
+        if is_in_run and path.with_name("metrics.jsonl").exists():
+            tree.pop("output_dir", None)
+        if isinstance(train := tree.get("train"), dict):
+            train.pop("ramp", None)
+            if train.get("max_steps") is not None:
+                train.pop("epochs", None)
+    if is_in_run:
+        tree.setdefault("output_dir", str(path.parent))
+
+
+def write_run_recipe(asked: Recipe, resolved: Recipe) -> None:
+    sections = {name: section for name, section in asked if isinstance(section, Section)}
+    given = {
+        name: section.model_dump(mode="json", exclude_defaults=True)
+        | section.model_dump(mode="json", exclude_unset=True)
+        for name, section in sections.items()
+    }
+    used = resolved.model_dump(mode="json", exclude={"output_dir"})
+    if resolved.train.max_steps is not None:
+        del used["train"]["epochs"]
+    for name, tree in ((RUN_RECIPE, given), (RESOLVED_RECIPE, used)):
+        tree = without_secrets({section: keys for section, keys in tree.items() if keys})
+        text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+        write_whole(asked.output_dir / name, (HEADERS[name] + text).encode())
+
+
+def without_secrets(tree: dict[str, Any]) -> dict[str, Any]:
+    """Masks tokens in a dumped recipe's engine flags, and passwords in its URLs."""
+    for keys in (tree.get("engine", {}), tree.get("regenerate", {})):
+        if "args" in keys:
+            keys["args"] = redact(keys["args"])
+        if "urls" in keys:
+            keys["urls"] = [redact(url) for url in keys["urls"]]
+    return tree
+
+
+def check_no_secret_is_masked(section: EngineSection) -> None:
+    for key, values in (("args", [section.args]), ("urls", section.urls)):
+        if any(MASK in value for value in values):
+            raise UserError(
+                f"engine.{key} has {MASK} in place of a secret, which a run's own recipe does not keep. "
+                f"Give engine.{key}=... again on the command line."
+            )
 
 
 def is_run(folder: Path) -> bool:
@@ -48,8 +104,10 @@ def is_run(folder: Path) -> bool:
 
 
 def read_run_recipe(folder: Path) -> Recipe | None:
-    """None unless the folder is a run directory."""
-    return load_recipe(folder / RUN_RECIPE) if is_run(folder) else None
+    """With every value that the run used. None unless the folder is a run directory."""
+    if not is_run(folder):
+        return None
+    return load_recipe(folder / (RESOLVED_RECIPE if (folder / RESOLVED_RECIPE).exists() else RUN_RECIPE))
 
 
 def section_from_options(section: type[AnySection], **options: Any) -> AnySection:

@@ -14,6 +14,8 @@ from draftsmith.data.show import describe_dropped
 from draftsmith.engines.backends import open_source
 from draftsmith.engines.regenerate import regenerate
 from draftsmith.errors import UserError
+from draftsmith.fingerprint import fingerprint_target
+from draftsmith.launcher import end_with_launcher
 from draftsmith.models import advice, formats
 from draftsmith.models.algorithms import build_empty
 from draftsmith.models.config import DraftConfig
@@ -25,30 +27,40 @@ from draftsmith.plan.check import explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.plan.workload import Workload
 from draftsmith.preflight import preflight
 from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import write_run_recipe
+from draftsmith.recipe_file import check_no_secret_is_masked, write_run_recipe
 from draftsmith.spec import CaptureSpec
 from draftsmith.teacher import Teacher
 from draftsmith.train import directory
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.describe import Job, describe
 from draftsmith.train.feed import Feed
+from draftsmith.train.health import Health
 from draftsmith.train.loop import Loop
-from draftsmith.train.ramp import default_ramp
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
-from draftsmith.train.world import World, check_layout, choose_device, join_world, world_size
+from draftsmith.train.world import check_layout, choose_device, join_world, world_size
 
 logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe) -> Path:
     """Train, or resume, and return the folder of the exported draft."""
+    end_with_launcher()
     check_trackers(recipe)
+    if recipe.engine.backend not in ("local", "cache"):
+        check_no_secret_is_masked(recipe.engine)
+    if recipe.train.max_steps is not None and "epochs" in recipe.train.model_fields_set:
+        logger.warning("train.max_steps sets the run's length, so train.epochs is not used. Remove one.")
     job = describe(recipe)
     check_layout(recipe.parallel, world_size(), job.config.heads)
     choose_device()
     with directory.claim(recipe.output_dir), join_world(recipe.parallel) as world:
         report.check_folder(recipe.output_dir)
+        checkpoints = Checkpoints(recipe.output_dir / "checkpoints", recipe.train.keep_checkpoints, world)
+        if start := checkpoints.latest():
+            checkpoints.check_identity(start, job.identity() | job.names)
+        else:
+            directory.check_no_draft_is_replaced(recipe.output_dir)
         estimate, longest = None, 0
         try:
             job = preflight(job, world)
@@ -60,7 +72,9 @@ def train(recipe: Recipe) -> Path:
                 logger.warning("%s", line)
             longest = int(corpus.lengths.max())
             job, estimate = fit_to_device(job, Workload.of(corpus), world)
-            _train(job, corpus, world)
+            job = job.changed("train", tokens_per_step=job.schedule(corpus)[0].tokens_per_step)
+            _record(recipe, job, corpus, checkpoints, start)
+            _train(job, corpus, checkpoints, start)
         except torch.OutOfMemoryError as error:
             raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
         if estimate:
@@ -68,36 +82,48 @@ def train(recipe: Recipe) -> Path:
     return recipe.output_dir / "draft"
 
 
-def _train(job: Job, corpus: Corpus, world: World) -> None:
-    recipe, section = job.recipe, job.recipe.train
+def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
+    """The first writes that could replace an earlier run's, so the last checks that this is the same run."""
+    steps, identity = job.schedule(corpus)[1], job.identity(corpus)
+    own = int(corpus.fingerprint[:15], 16)
+    if checkpoints.world.most(own) != -checkpoints.world.most(-own):
+        raise UserError("The ranks read different data. Put it, and regenerate.output, on shared storage.")
+    if start:
+        checkpoints.check_identity(start, identity)
+    if start > steps:
+        raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
+    is_finished = 0 < start == steps
+    if is_finished:
+        directory.check_settings_are_unchanged(job.recipe, steps)
+    checkpoints.begin(start, identity)
+    if checkpoints.world.is_first:
+        if not is_finished:
+            write_run_recipe(asked, job.recipe)
+        store_held_out(corpus, asked.output_dir)
+
+
+def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
+    recipe, section, world = job.recipe, job.recipe.train, checkpoints.world
     schedule, steps = job.schedule(corpus)
-    section.tokens_per_step = schedule.tokens_per_step
-    if section.ramp is None:
-        is_cached = recipe.engine.backend == "cache"
-        section.ramp = default_ramp(steps, schedule.tokens_per_step, job.loaded is not None, is_cached)
     if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
         logger.warning(
             "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "
             "train.tokens_per_step from %d, or use fewer.",
             *(samples, world.data.size, schedule.tokens_per_step),
         )
-    checkpoints = Checkpoints(
-        recipe.output_dir / "checkpoints", job.identity(corpus), section.keep_checkpoints, world
-    )
-    start = checkpoints.latest()
-    if start > steps:
-        raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
-    if world.is_first:
-        write_run_recipe(recipe)
-        store_held_out(corpus, recipe.output_dir)
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)
     spec = CaptureSpec(job.target, job.config.aux_layers)
     with open_source(recipe, spec, corpus, world.device, needs_final) as source:
+        if fingerprint_target(recipe.target) != job.fingerprint:
+            raise UserError(
+                f"The target '{recipe.target.model}' changed while this run started. Run it again."
+            )
         draft = _start(job, source.teacher, corpus)
         untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
         trainer = Trainer(draft, objective, section, world, job.kernels)
+        health = Health(trainer)
         if start:
             checkpoints.restore(start, trainer.optimizer)
         logger.info(
@@ -109,7 +135,8 @@ def _train(job: Job, corpus: Corpus, world: World) -> None:
         feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train")
         validation_feed = replace(feed, needs_final=True, name="validation")
         with Tracker(recipe, start, steps, world.is_first).open() as tracker:
-            Loop(trainer, schedule, feed, validation_feed, checkpoints, tracker, recipe).run(start, steps)
+            loop = Loop(trainer, schedule, feed, validation_feed, checkpoints, health, tracker, recipe)
+            loop.run(start, steps)
 
     masters = trainer.optimizer.whole_masters()
     if world.is_first:
@@ -135,7 +162,7 @@ def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: in
     facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
     # Untrained weights leave as they came, so that import and export lose no bit.
     dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
-    formats.write_draft(folder, config, tensors, job.target, facts, dtype)
+    formats.write_draft(folder, config, tensors, job.target, facts, dtype, job.fingerprint)
     advice.print_serving_advice(folder, config, job.target)
     commands = formats.serve_commands(folder, config, job.target)
     logger.info("The report is %s", report.write_report(job.recipe.output_dir, commands))

@@ -24,6 +24,7 @@ from draftsmith.engines.versions import check_engine_version
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
+from draftsmith.fingerprint import find_fingerprint
 from draftsmith.models.formats import (
     min_versions,
     read_draft,
@@ -35,6 +36,7 @@ from draftsmith.models.formats import (
 from draftsmith.models.formats.files import CONFIG, fetch, read_json
 from draftsmith.models.resolve import check_config
 from draftsmith.recipe import EngineSection
+from draftsmith.recipe_file import check_no_secret_is_masked
 from draftsmith.redaction import redact
 from draftsmith.report import identify_draft
 from draftsmith.spec import read_target
@@ -62,6 +64,7 @@ def bench(
         "target": subject.target.model,
         "draft": subject.draft or (urls and urls.with_draft),
         "draft_id": job.draft_id,
+        "target_fingerprint": job.fingerprint,
         "prompts": len(job.requests),
         "temperature": options.temperature,
         "runs": summary["runs"],
@@ -83,6 +86,7 @@ class _Bench:
         self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
         self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
         self.draft_id = subject.draft and identify_draft(subject.draft)
+        self.fingerprint = find_fingerprint(subject.target.model)
         self.requests: list[Request] = []
         self.timings: list[Timing] = []
         self.warnings: list[str] = []
@@ -90,6 +94,7 @@ class _Bench:
 
     def start_servers(self, section: EngineSection, logs: Path) -> str:
         assert self.checkpoint and self.subject.draft
+        check_no_secret_is_masked(section)
         engine = find_engine(section, "--python")
         self.checkpoint = without_copies(self.checkpoint, self.subject.target)
         config = self.checkpoint.config

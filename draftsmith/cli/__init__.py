@@ -11,6 +11,8 @@ import typer
 from draftsmith.cli.making import capture, convert, doctor, example, plan, prepare, regenerate, train
 from draftsmith.cli.measuring import bench, evaluate
 from draftsmith.errors import Interrupted, UserError, printable
+from draftsmith.launcher import end_with_launcher
+from draftsmith.redaction import redact
 
 # Only the rank that regenerates writes to these, and it may be any rank.
 ANY_RANK_LOGGERS = ("draftsmith.engines.serving", "draftsmith.engines.regenerate.progress")
@@ -46,17 +48,17 @@ class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if os.environ.get("RANK", "0") == "0" or record.name.startswith(ANY_RANK_LOGGERS):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            print(printable(prefix + record.getMessage()), file=sys.stderr)
+            print(printable(redact(prefix + record.getMessage())), file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    end_with_launcher()
     logger = logging.getLogger("draftsmith")
     logger.handlers = [_LogHandler()]
     logger.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="draftsmith")
     except UserError as error:
-        sys.exit(printable(f"Error: {error}"))
+        sys.exit(printable(redact(f"Error: {error}")))
     except Interrupted as stop:
-        logger.info("%s", stop)
         sys.exit(stop.exit_code)

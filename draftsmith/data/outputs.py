@@ -25,7 +25,14 @@ BY_NAME = re.compile(
     )(\.partial)?$""",
     re.VERBOSE,
 )
-RUN_FILES = ("recipe.yaml", "metrics.jsonl", "trace.json", "wandb-run-id", "regenerated.jsonl")
+RUN_FILES = (
+    "recipe.yaml",
+    "resolved.yaml",
+    "metrics.jsonl",
+    "trace.json",
+    "wandb-run-id",
+    "regenerated.jsonl",
+)
 RUN_FOLDERS = ("checkpoints", "tensorboard", "wandb")
 EXPORT_FILES = ("config.json", "README.md", "model.safetensors", "mask_embedding.pt")
 # What each holds, within its first or last bytes.

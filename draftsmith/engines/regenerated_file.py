@@ -192,7 +192,9 @@ def _refuse_input(path: Path, inputs: list[str]) -> None:
         is_matched = any(folder.resolve() == real.parent for folder in folders) and real.match(
             named.name or "/"
         )
-        if is_matched or real.is_relative_to(named.resolve()):
+        # A search skips a run's own chats in any folder below the one that it was given.
+        is_skipped = real.name == "regenerated.jsonl" and real.parent != named.resolve() and named.is_dir()
+        if (is_matched or real.is_relative_to(named.resolve())) and not is_skipped:
             raise UserError(
                 f"{path} would be both input ({source}) and output. Set regenerate.output elsewhere."
             )

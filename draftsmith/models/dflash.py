@@ -60,18 +60,18 @@ class DFlash(Draft):
         return Context([append_keys(past, index, each, places) for index, each in enumerate(heads)], [])
 
     def hidden(self, context: Context, tile: Tile) -> Tensor:
-        return self._fill_blocks(context, tile.places, tile.tokens[tile.row_of[:, 0]], tile.depth)
+        return self._fill_blocks(context, tile.places, tile.tokens[tile.row_of[:, 0]])
 
     def propose(self, context: Context, anchor: Tensor, draw: Draw, min_confidence: float = 0.0) -> Tensor:
-        hidden = self._fill_blocks(context, self._next_place(context), anchor.view(1), self.config.depth)[0]
+        hidden = self._fill_blocks(context, self._next_place(context), anchor.view(1))[0]
         tokens = self._draw_block(hidden, anchor, draw, min_confidence)
         return torch.stack(tokens) if tokens else anchor.new_empty(0)
 
     def _draw_block(self, hidden: Tensor, anchor: Tensor, draw: Draw, min_confidence: float) -> list[Tensor]:
         return [draw(logits) for logits in self._over_target_ids(self.head(hidden))]
 
-    def _fill_blocks(self, context: Context, places: Places, anchor_tokens: Tensor, depth: int) -> Tensor:
-        config, slots = self.config, depth + (not self.config.sample_from_anchor)
+    def _fill_blocks(self, context: Context, places: Places, anchor_tokens: Tensor) -> Tensor:
+        config, slots = self.config, self.config.slots
         assert config.mask_token_id is not None
         tokens = anchor_tokens.new_full((len(anchor_tokens), slots), config.mask_token_id)
         tokens[:, 0] = anchor_tokens
@@ -96,4 +96,4 @@ class DFlash(Draft):
 
         for index, layer in enumerate(self.stack):
             states = layer(states, attention_of(index), slots)
-        return self.norm(states.unflatten(0, (-1, slots))[:, -depth:])
+        return self.norm(states.unflatten(0, (-1, slots))[:, -config.depth :])

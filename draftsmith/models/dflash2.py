@@ -76,7 +76,7 @@ class Selector(nn.Module):
 
 
 class DFlash2(DFlash):
-    defaults = replace(DFlash.defaults, depth=7, options=frozenset({"mask_token_id"}), has_plain_head=False)
+    defaults = replace(DFlash.defaults, depth=7, options=frozenset({"mask_token_id"}))
     layer_class = ConvolvedLayer
 
     def __init__(self, config: DraftConfig, teacher: Teacher) -> None:

@@ -42,7 +42,6 @@ class Defaults:
     anchors: int | None = None
     vocab_size: int | None = None
     weighting: Weighting = "decay"
-    has_plain_head: bool = True  # it overrides neither `logits` nor `refine`
     config: dict[str, Any] = field(default_factory=dict)
 
 

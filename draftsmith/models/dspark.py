@@ -55,7 +55,6 @@ class DSpark(DFlash):
         depth=7,
         terms={"ce": 0.1, "l1": 0.9},
         weighting="decay",
-        has_plain_head=False,
         decay=math.exp(-1 / 4),
         options=DFlash.defaults.options | {"markov_rank", "markov_head_type", "confidence_head"},
         config={"qk_norm": True, "sample_from_anchor": True},

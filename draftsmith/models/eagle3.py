@@ -99,7 +99,7 @@ class Eagle3(Draft):
         def share_at(step: int, names: str) -> Projections:
             return {name: shares[name].index_select(0, tile.row_of[:, step]) for name in names}
 
-        return torch.stack(list(self._unroll(context, tile.places, tile.depth, share_at)), dim=1)
+        return torch.stack(list(self._unroll(context, tile.places, share_at)), dim=1)
 
     def propose(self, context: Context, anchor: Tensor, draw: Draw, min_confidence: float = 0.0) -> Tensor:
         tokens = [anchor]
@@ -107,7 +107,7 @@ class Eagle3(Draft):
         def share_at(step: int, names: str) -> Projections:
             return self._token_share(tokens[step].view(1), names)
 
-        for hidden in self._unroll(context, self._next_place(context), self.config.depth, share_at):
+        for hidden in self._unroll(context, self._next_place(context), share_at):
             tokens.append(draw(self._over_target_ids(self.head(hidden)[0])))
         return torch.stack(tokens[1:])
 
@@ -117,11 +117,11 @@ class Eagle3(Draft):
         return first.token_share(self.embed(tokens), names)
 
     def _unroll(
-        self, context: Context, places: Places, depth: int, share_at: Callable[[int, str], Projections]
+        self, context: Context, places: Places, share_at: Callable[[int, str], Projections]
     ) -> Iterator[Tensor]:
         state = context.states[0].index_select(0, places.last_rows)
         earlier: list[list[Projections]] = [[] for _ in self.stack]
-        for step in range(depth):
+        for step in range(self.config.depth):
             names = "qkv" if step else "q"  # step 0's key and value are in the context
             token_share, rotation = share_at(step, names), self.rotary(places.positions + (step - 1))
             for layer, window, keys, own in zip(

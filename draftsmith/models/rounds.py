@@ -18,8 +18,6 @@ from draftsmith.group import SequenceGroup
 from draftsmith.models.attention import Places
 from draftsmith.models.sequence import SpreadPlaces
 
-ROUND_OVERHEAD = 3  # a round's anchor slot and teacher row take the memory of this many drafts
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -27,12 +25,6 @@ class Tiling:
     anchors: int | None  # at most, per sample
     tile_rows: int  # drafted positions: rounds * depth
     chunk_rows: int
-
-    def at_depth(self, depth: int) -> "Tiling":
-        """Shallower rounds, and as many more of them as the same memory holds."""
-        more = (self.depth + ROUND_OVERHEAD) / (depth + ROUND_OVERHEAD)
-        tile, chunk = (int(rows // self.depth * more) * depth for rows in (self.tile_rows, self.chunk_rows))
-        return Tiling(depth, self.anchors and int(self.anchors * more), tile, chunk)
 
 
 @dataclass(frozen=True)
@@ -55,10 +47,6 @@ class Tile:
     labels: Tensor  # [rounds, depth]
     alive: Tensor  # [rounds, depth] false from the first draft that lies outside the answer
     chunks: list[Chunk]
-
-    @property
-    def depth(self) -> int:
-        return self.labels.shape[1]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from draftsmith.data.pack import Features, to_device
 from draftsmith.group import Group
 from draftsmith.models.compiler import compiled, wide_dtype, widen
 from draftsmith.models.draft import Draft
-from draftsmith.models.linear import project
 from draftsmith.models.losses import Lesson, Objective, make_lesson, score_logits
 from draftsmith.models.rounds import Chunk, Plan, Tile
 from draftsmith.teacher import argmax
@@ -45,15 +44,8 @@ class Scorer:
     """With gradients enabled, adds the gradient of the summed loss to the draft's. Without, it validates:
     drafts are then judged by the target's own choice rather than by the data's token."""
 
-    def __init__(self, draft: Draft, objective: Objective, group: Group, rows: Tensor | None = None) -> None:
-        """With `rows`, it scores just those of a frozen, plain head, as if the rest were pruned."""
+    def __init__(self, draft: Draft, objective: Objective, group: Group) -> None:
         self.draft, self.objective, self.group, self.kept = draft, objective, group, draft.kept_ids
-        self.narrow_head = None
-        if rows is not None:
-            self.narrow_head, self.kept = (
-                draft.head_weight[rows],
-                rows if self.kept is None else self.kept[rows],
-            )
         self.with_overlap = objective.needs_overlap or draft.needs_overlap
         self.needs_teacher = needs_teacher(draft, objective)
         teacher, device = draft.teacher, draft.teacher.head.device
@@ -102,10 +94,7 @@ class Scorer:
                 expected = choices[row_of]
                 totals.agreed += ((expected == labels) & alive)[:, 0].sum()
 
-        if self.narrow_head is None:
-            logits = self.draft.logits(hidden, previous)
-        else:
-            (logits,) = project(hidden, [self.narrow_head])
+        logits = self.draft.logits(hidden, previous)
         scores, gradient = score_logits(
             logits.detach(), self.draft_ids[labels], alive, row_of, lesson, self.objective, self.with_overlap
         )
@@ -122,7 +111,7 @@ class Scorer:
         totals.weight += scores.weights.sum()
         totals.rounds += alive[:, 0].sum()
         is_right = (scores.guesses == self.draft_ids[expected]) & alive
-        totals.accepted[: tile.depth] += is_right.cumprod(-1).sum(0)
+        totals.accepted += is_right.cumprod(-1).sum(0)
 
     def _teach(self, final: Tensor, is_training: bool) -> tuple[Lesson | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's

@@ -42,6 +42,11 @@ class StepBytes:
     chunk: int
 
 
+class SilentWorld(World):
+    def most(self, value: int) -> int:
+        return value
+
+
 def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
     sequence, shards = section.ring * section.ulysses, section.shards or ranks
 
@@ -50,7 +55,7 @@ def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
 
     shared = SequenceGroup(group(sequence), group(section.ring, section.ulysses), group(section.ulysses))
     data, replicas = group(ranks // sequence, sequence), group(ranks // shards, shards)
-    return World(group(ranks), data, shared, replicas, group(shards), META)
+    return SilentWorld(group(ranks), data, shared, replicas, group(shards), META)
 
 
 def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:

@@ -40,12 +40,12 @@ def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> 
     )
     environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=ENGINE_NAMES)
     with files.writing(folder):
-        page = environment.get_template("page.html").render(_gather(folder, serve_commands or {}))
+        page = environment.get_template("page.html").render(_gather(folder, serve_commands))
         write_whole(folder / files.PAGE, page.encode())
     return folder / files.PAGE
 
 
-def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
+def _gather(folder: Path, serve_commands: dict[str, str] | None) -> dict[str, Any]:
     recipe = read_run_recipe(folder)
     stored = {name: result for name in RESULTS if (result := files.read_result(folder, name))}
     # The page is about the run's export. Elsewhere, it is about the draft that was measured last.
@@ -70,8 +70,11 @@ def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
     current = {name: result for name, result in stored.items() if name not in other_draft | other_target}
     evaluation, bench = current.get("eval"), current.get("bench")
     loads = verdict.loads(bench) if bench else []
+    commands = dict(serve_commands or {})
     for result in current.values():  # `bench` comes last, since its commands hold what it found best
-        serve_commands = serve_commands | result.get("serve_commands", {})
+        commands |= result.get("serve_commands", {})
+    if serve_commands is not None:  # an older result may have a command for an engine that cannot serve it
+        commands = {engine: commands[engine] for engine in serve_commands}
     return {
         "target": target,
         "draft": draft,
@@ -85,15 +88,14 @@ def _gather(folder: Path, serve_commands: dict[str, str]) -> dict[str, Any]:
         "other_target": other_target,
         "unreadable": {name for name in RESULTS if (folder / f"{name}.json").exists()} - stored.keys(),
         "arguments": _arguments(folder, target, draft, recipe),
-        "serve_commands": serve_commands,
+        "serve_commands": commands,
     }
 
 
 def _arguments(folder: Path, target: str, draft: str, recipe: Recipe | None) -> str:
     """Those with which `eval` and `bench` measure this draft, and report to this folder."""
     if recipe:
-        was_moved = recipe.output_dir.resolve() != folder.resolve()
-        return shlex.join([str(folder / RUN_RECIPE), *[f"output_dir={folder}"] * was_moved])
+        return shlex.quote(str(folder / RUN_RECIPE))
     out = ["--out", str(folder)] * (folder != files.default_folder(draft))
     return shlex.join(["--target", target, "--draft", draft, "--prompts", "held-out.jsonl", *out])
 

@@ -25,46 +25,66 @@ from draftsmith.train.world import World
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2  # version 1 knew the target and `draft.init_from` by name, and not by fingerprint
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, identity: dict[str, Any], keep: int, world: World) -> None:
-        """`identity` is all that must stay the same for a resumed run to be the same run."""
+    def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder, self.keep, self.world = folder, keep, world
-        self.identity = json.loads(json.dumps(identity))
+        self._identity: dict[str, Any] = {}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: Future | None = None
+        self._pending: list[Future] = []
 
     def latest(self) -> int:
-        """The step to resume from, or 0. Refuses another run's checkpoint. Every rank must call it."""
+        """The step to resume from, or 0. Every rank must call it."""
         self._check_shared()
-        steps = self._steps()
-        step = max((number for number, is_whole in steps.items() if is_whole), default=0)
+        step = max((number for number, is_whole in self._steps().items() if is_whole), default=0)
         if self.world.most(step) != -self.world.most(-step):  # and no rank is still looking after this
             raise UserError(f"The ranks see different checkpoints in {self.folder}. Run again in a minute.")
-        if step:
-            self._check_identity(step)
-        for number, is_whole in steps.items() if self.world.is_first else ():
+        return step
+
+    def begin(self, start: int, identity: dict[str, Any]) -> None:
+        """`identity` is all that must stay the same for a resumed run to be the same run."""
+        self._identity = identity
+        for number, is_whole in self._steps().items() if self.world.is_first else ():
             if not is_whole:  # its shards must not mix with those that this run will write
-                if number > step:
-                    logger.warning("%s was never finished. Going on from step %d.", self._path(number), step)
+                if number > start:
+                    logger.warning("%s was never finished. Going on from step %d.", self._path(number), start)
                 shutil.rmtree(self._path(number))
         self.world.barrier()
-        return step
 
     def save(self, step: int, optimizer: Optimizer) -> None:
         """Returns once the state is copied. The write goes on behind; `wait` raises its errors."""
         self.wait()
-        if self.world.replicas.rank:
-            return
-        state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
-        self._pending = self._writer.submit(self._write, step, state)
+        if not self.world.replicas.rank:
+            state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
+            self._pending.append(self._writer.submit(self._write, step, state))
+
+    def remove_older(self, healthy_step: int) -> None:
+        """Once that checkpoint is written, keep only the last few up to it."""
+
+        def remove() -> None:
+            # No rank knows that it finished last, so each clears up, and may meet another doing the same.
+            with suppress(OSError):
+                whole = [
+                    step for step, is_whole in self._steps().items() if is_whole and step <= healthy_step
+                ]
+                for old in sorted(whole)[: -self.keep]:
+                    shutil.rmtree(self._path(old), ignore_errors=True)
+
+        self._pending.append(self._writer.submit(remove))
+
+    def set_aside(self, step: int) -> None:
+        """So that no run resumes from it. Every rank must call it."""
+        if self.world.is_first:
+            aside = self._path(step).with_name(f"diverged-{step:08}")
+            shutil.rmtree(aside, ignore_errors=True)
+            self._path(step).rename(aside)
+        self.world.barrier()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        while self._pending:
+            self._pending.pop(0).result()
 
     @torch.no_grad()
     def restore(self, step: int, optimizer: Optimizer) -> None:
@@ -93,16 +113,12 @@ class Checkpoints:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial:
-                save_file(state, partial, {"version": str(VERSION), "identity": json.dumps(self.identity)})
+                save_file(state, partial, {"version": str(VERSION), "identity": json.dumps(self._identity)})
             flush(self.folder)
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"Cannot write {path}: {error}. Earlier checkpoints are whole: mend that, and run again."
             ) from None
-        # No rank knows that it finished last, so each clears up, and may meet another doing the same.
-        with suppress(OSError):
-            for old in sorted(number for number, is_whole in self._steps().items() if is_whole)[: -self.keep]:
-                shutil.rmtree(self._path(old), ignore_errors=True)
 
     def _check_shared(self) -> None:
         """With a folder to itself, each node would find every checkpoint unfinished."""
@@ -117,23 +133,25 @@ class Checkpoints:
         if is_unseen:
             raise UserError(f"{run} is not the same folder on every node. Put output_dir on shared storage.")
 
-    def _check_identity(self, step: int) -> None:
+    def check_identity(self, step: int, identity: dict[str, Any]) -> None:
+        """Refuse a checkpoint that differs in any of these."""
         with self._open(_shards(self._path(step))[0]) as shard:
             header = shard.metadata() or {}
-        if header.get("version") != str(VERSION):
+        if header.get("version") not in ("1", str(VERSION)):
             raise UserError(
                 f"{self._path(step)} has format {header.get('version')}. Upgrade Draftsmith to read it."
             )
-        saved = json.loads(header["identity"])
+        saved, identity = json.loads(header["identity"]), json.loads(json.dumps(identity))
         changes = "".join(
-            f"\n  {key} was {value}, and is now {self.identity.get(key)}"
-            for key, value in saved.items()
-            if self.identity.get(key) != value
+            f"\n  {key} was {saved[key]}, and is now {value}"
+            for key, value in identity.items()
+            if saved.get(key, value) != value
         )
         if changes:
             raise UserError(
                 f"{self._path(step)} belongs to another run:{changes}\nUndo the change to resume, or choose "
-                "another output_dir. To build on this run's draft, name it in draft.init_from."
+                "another output_dir. To start that new run from this one's draft, set "
+                f"draft.init_from={self.folder.with_name('draft')}."
             )
 
     def _open(self, path: Path) -> Any:

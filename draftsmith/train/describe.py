@@ -7,6 +7,7 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.data.schedule import Schedule
 from draftsmith.data.template import load_tokenizer
 from draftsmith.errors import UserError
+from draftsmith.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.models import advice, formats
 from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.config import DraftConfig
@@ -28,6 +29,7 @@ class Job:
     target: TargetInfo
     config: DraftConfig
     loaded: formats.Checkpoint | None
+    fingerprint: str | None = None  # the target's, when the job was described, if it has weights
     kernels: KernelChoice | None = None  # those that passed the start-up check
 
     def changed(self, section: str, **values: Any) -> "Job":
@@ -40,17 +42,25 @@ class Job:
         steps = section.epochs * schedule.steps_per_epoch if section.max_steps is None else section.max_steps
         return schedule, steps
 
-    def identity(self, corpus: Corpus) -> dict[str, Any]:
-        """What a checkpoint must share with the run that resumes from it."""
-        fixed = self.recipe.train.model_dump(include={"seed", "tokens_per_step", "anchors", "optimizer"})
-        return {
-            "target.model": self.recipe.target.model,
-            "the tokenised data's fingerprint": corpus.fingerprint,
-            "draft.init_from": self.recipe.draft.init_from,
+    def identity(self, corpus: Corpus | None = None) -> dict[str, Any]:
+        """What a checkpoint must share with the run that resumes from it, as far as it is known yet."""
+        fixed = self.recipe.train.model_dump(include={"seed", "anchors", "optimizer"})
+        identity = {
+            "the fingerprint of the target's weights and end tokens": self.fingerprint,
+            "the fingerprint of draft.init_from": self.loaded and fingerprint_tensors(self.loaded.tensors),
             "draft.train_head": self.recipe.draft.train_head,
             **{f"the draft's {key}": value for key, value in asdict(self.config).items()},
             **{f"train.{key}": value for key, value in fixed.items()},
         }
+        if corpus:
+            identity["the tokenised data's fingerprint"] = corpus.fingerprint
+            identity["train.tokens_per_step"] = self.schedule(corpus)[0].tokens_per_step
+        return identity
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """What checkpoints of version 1 hold in place of the two fingerprints."""
+        return {"target.model": self.recipe.target.model, "draft.init_from": self.recipe.draft.init_from}
 
 
 def describe(recipe: Recipe) -> Job:
@@ -60,8 +70,10 @@ def describe(recipe: Recipe) -> Job:
     config = resolve_config(section, target, load_tokenizer(recipe.target), loaded.config if loaded else None)
     if loaded:
         check_warm_start(loaded.config, config)
+    if not recipe.engine.urls:  # given engines may be newer than what is known of them here
+        advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
-    return Job(_filled_in(recipe, config), target, config, loaded)
+    return Job(_filled_in(recipe, config), target, config, loaded, find_fingerprint(recipe.target.model))
 
 
 def describe_shapes(recipe: Recipe) -> Job:

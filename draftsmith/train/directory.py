@@ -11,9 +11,12 @@ from filelock import FileLock, Timeout
 from draftsmith import report
 from draftsmith.errors import UserError
 from draftsmith.models.formats.write import check_destination
-from draftsmith.recipe_file import RUN_RECIPE, is_run
+from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import RESOLVED_RECIPE, RUN_RECIPE, is_run, read_run_recipe
 
-OUTPUTS = (RUN_RECIPE, "metrics.jsonl", "checkpoints", "trace.json")  # what a run writes over
+# What a run writes over.
+OUTPUTS = (RUN_RECIPE, RESOLVED_RECIPE, "metrics.jsonl", "checkpoints", "trace.json", "split.safetensors")
+TRAINING_KEYS = {"loss": True, "train": {"lr", "lr_decay", "warmup", "weight_decay", "clip", "precision"}}
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
@@ -41,6 +44,37 @@ def claim(folder: Path) -> Iterator[None]:
         ) from None
     finally:
         lock.release()
+
+
+def check_no_draft_is_replaced(folder: Path) -> None:
+    """For a run that has no checkpoint to resume from."""
+    draft = folder / "draft"
+    if not (draft / "model.safetensors").exists():
+        return
+    earlier = read_run_recipe(folder)
+    if not earlier or earlier.train.max_steps != 0:
+        raise UserError(
+            f"{draft} holds a draft, and there is no checkpoint to resume from, so training would start "
+            f"again and replace it. Choose another output_dir, with draft.init_from={draft} to train it "
+            "further. Or move that folder away."
+        )
+
+
+def check_settings_are_unchanged(recipe: Recipe, steps: int) -> None:
+    """For a run that has no step left to train."""
+    earlier = read_run_recipe(recipe.output_dir) or recipe
+    then, now = (each.model_dump(include=TRAINING_KEYS) for each in (earlier, recipe))  # type: ignore[arg-type]
+    changes = "".join(
+        f"\n  {section}.{key} was {then[section][key]}, and is now {value}"
+        for section, keys in now.items()
+        for key, value in keys.items()
+        if then[section][key] != value
+    )
+    if changes:
+        raise UserError(
+            f"This run finished at step {steps}, so new settings would train nothing:{changes}\nRaise "
+            "train.epochs or train.max_steps to go on with them, or choose another output_dir to start again."
+        )
 
 
 def _check_contents(folder: Path) -> None:

@@ -37,8 +37,8 @@ class Feed:
     _numbers: Iterator[int] = field(default_factory=count, init=False)
 
     @contextmanager
-    def steps(self, groups: Iterable[tuple[int, np.ndarray, int]]) -> Iterator[Callable[[], Iterator[Batch]]]:
-        """Given each step's epoch, samples and depth, yields what gives the next step's batches."""
+    def steps(self, groups: Iterable[tuple[int, np.ndarray]]) -> Iterator[Callable[[], Iterator[Batch]]]:
+        """Given each step's epoch and samples, yields what gives the next step's batches."""
         items = chain.from_iterable(chain(self._batches(*group), [None]) for group in groups)
         worker = ThreadPoolExecutor(1, "feed")
         window = deque(worker.submit(next, items, None) for _ in range(PACKS_AHEAD))
@@ -52,8 +52,8 @@ class Feed:
         finally:
             worker.shutdown(cancel_futures=True)
 
-    def _batches(self, epoch: int, samples: np.ndarray, depth: int) -> Iterator[Batch]:
-        world, readers, tiling = self.world, self.world.sequence.all, self.tiling.at_depth(depth)
+    def _batches(self, epoch: int, samples: np.ndarray) -> Iterator[Batch]:
+        world, readers, tiling = self.world, self.world.sequence.all, self.tiling
         share = share_out(samples, self.corpus.lengths, world.data.size)[world.data.rank]
         packs = into_packs(share, self.corpus.lengths, self.section.pack_tokens)
         for indices in packs:

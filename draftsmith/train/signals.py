@@ -1,33 +1,25 @@
 """Requests to stop are noted, so that the step can end and be saved."""
 
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-import torch.distributed as dist
 
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
     """Yields a function that gives the signal received, or 0. A second Ctrl-C stops at once."""
     received: list[int] = []
-    parent = os.getppid()
 
     def note(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    def requested() -> int:
-        is_orphan = dist.is_torchelastic_launched() and os.getppid() != parent  # torchrun was killed
-        return int(max(received, default=signal.SIGTERM if is_orphan else 0))
-
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
-        yield requested
+        yield lambda: int(max(received, default=0))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

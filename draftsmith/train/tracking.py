@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from draftsmith.errors import UserError
 from draftsmith.recipe import Recipe
+from draftsmith.recipe_file import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,8 @@ class Tracker:
                 id=id_file.read_text() if self.start and id_file.exists() else None,
                 resume="allow",
                 dir=self.recipe.output_dir,
-                config=self.recipe.model_dump(mode="json"),
+                config=without_secrets(self.recipe.model_dump(mode="json")),
+                settings=wandb.Settings(x_disable_meta=True),  # which would hold the command line
             )
         except wandb.Error as error:
             raise UserError(f"W&B refused: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None

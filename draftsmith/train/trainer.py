@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
-from draftsmith.data.pack import to_device
+from draftsmith.data.pack import Features
 from draftsmith.errors import UserError
 from draftsmith.models import meter
 from draftsmith.models.algorithms import ALGORITHMS
@@ -29,6 +28,14 @@ Metrics = dict[str, Any]
 PEAK_BF16_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "B200": 2250}
 
 
+class SourceFailure(Exception):
+    """Raised on every rank at the same point, with the weights as the last finished step left them."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
 class Trainer:
     def __init__(
         self,
@@ -45,19 +52,15 @@ class Trainer:
         self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
         self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
+        self._failure: Exception | None = None
         meter.read()
-
-    def narrow_head(self, rows: np.ndarray | None) -> None:
-        """Train and validate on these rows of the head from now on, or on all."""
-        index = None if rows is None else to_device(rows, self.world.device)
-        self.scorer = Scorer(self.draft, self.scorer.objective, self.scorer.group, index)
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
         totals = self._new_totals()
         self.stopwatch.lap(None)
         for batch in batches:
             self.stopwatch.lap("data")
-            features = batch.features()
+            features = self._features_of(batch)
             self.stopwatch.lap("capture")
             with self.kernels.in_use():
                 self.scorer.score(
@@ -66,8 +69,10 @@ class Trainer:
             del features
             self.stopwatch.lap("draft")
         self.optimizer.reducer.finish()
+        self._raise_any_failure()
         self.world.all.add_up(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
+        self.last_step = torch.stack([totals.loss, totals.weight, self._norms[-1].double()])
         for weight in self._fp8_weights:
             if weight.weight.requires_grad:
                 weight.forget()
@@ -93,16 +98,32 @@ class Trainer:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         totals = self._new_totals()
         for batch in batches:
-            features = batch.features()
+            features = self._features_of(batch)
             with self.kernels.in_use():
                 self.scorer.score(batch.plan, features, totals)
             del features
+        self._raise_any_failure()
         totals = Totals(self.world.all.add_up(totals.values).cpu())
         if not totals.rounds:
             raise UserError(
                 "The target's states are not finite on any validation sample. Set target.dtype=bfloat16."
             )
         return _quality(totals) | {"target_agreement": (totals.agreed / totals.rounds).item()}
+
+    def _features_of(self, batch: Batch) -> Features:
+        """Once the source has failed, zeros: the other ranks need this one in the step's collectives."""
+        if self._failure is None:
+            try:
+                return batch.features()
+            except Exception as error:
+                self._failure = error
+        plan, config, like = batch.plan, self.draft.config, self.draft.teacher.head
+        aux = like.new_zeros(len(plan.aux_rows), len(config.aux_layers) * config.target_width)
+        return Features(aux, like.new_zeros(len(plan.final_rows), config.target_width))
+
+    def _raise_any_failure(self) -> None:
+        if message := self.world.any_message(self._failure and (str(self._failure) or repr(self._failure))):
+            raise SourceFailure(self._failure or UserError(message))
 
     def _new_totals(self) -> Totals:
         return Totals.zeros(self.draft.config.depth, self.world.device)

@@ -84,8 +84,8 @@ def documents(pack, features):
         yield torch.from_numpy(pack.tokens[rows]), pack.mask[rows], features.aux[rows], features.final[rows]
 
 
-def plan_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None, group=None, depth=None):
-    tiling = Tiling(depth or draft.config.depth, None, tile_rows, chunk_rows)
+def plan_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None, group=None):
+    tiling = Tiling(draft.config.depth, None, tile_rows, chunk_rows)
     anchors = choose_anchors(pack, None, [0]) if anchors is None else np.array(anchors)
     return plan_pack(pack, anchors, tiling, draft.norm.weight.device, group or SequenceGroup())
 
@@ -94,10 +94,10 @@ def rows_for(plan, features):
     return Features(features.aux[plan.aux_rows], features.final[plan.final_rows])
 
 
-def fast(draft, objective, pack, features, rows=None, **tiling):
+def fast(draft, objective, pack, features, **tiling):
     draft.zero_grad()
     totals, plan = Totals.zeros(draft.config.depth, features.aux.device), plan_of(draft, pack, **tiling)
-    Scorer(draft, objective, ALONE, rows).score(plan, rows_for(plan, features), totals)
+    Scorer(draft, objective, ALONE).score(plan, rows_for(plan, features), totals)
     return totals, {name: weight.grad for name, weight in draft.named_parameters() if weight.grad is not None}
 
 

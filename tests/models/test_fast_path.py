@@ -43,37 +43,6 @@ def test_dpace_weights_match(variant):
     )
 
 
-@pytest.mark.parametrize("variant", ["eagle3", "dflash", "dflash-sliding", "dspark", "dflash2"])
-@pytest.mark.parametrize("depth", [1, 2])
-def test_a_shallow_step_is_that_of_a_shallow_draft(variant, depth):
-    draft, shallow = cases.make_draft(variant), cases.make_draft(variant, depth=depth)
-    batch, objective = cases.make_pack(draft.config, cases.MASKS[:2]), Objective({"kl": 1.0}, 0.8)
-    result, reference = (
-        cases.fast(draft, objective, *batch, depth=depth),
-        cases.slow(shallow, objective, *batch),
-    )
-    assert result[0].loss.item() == pytest.approx(reference[0], rel=1e-5)
-    for name, gradient in reference[2].items():
-        ours = result[1].get(name, torch.zeros_like(gradient))
-        torch.testing.assert_close(ours.double(), gradient, rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("variant", ["eagle3-pruned", "dflash"])
-@pytest.mark.parametrize("terms", [{"kl": 1.0}, EVERY_TERM], ids=["kl", "all"])
-def test_a_narrow_head_is_a_pruned_one(variant, terms):
-    draft, rows = cases.make_draft(variant), torch.tensor([0, 3, 4, 9, 11, 17, 19])
-    draft.head_weight.requires_grad_(False)
-    kept = rows if draft.kept_ids is None else draft.kept_ids[rows]
-    pruned = cases.make_draft(variant, own_head=True, draft_vocab_size=len(rows))
-    head = {"lm_head.weight": draft.head_weight[rows], "d2t": kept - torch.arange(len(rows))}
-    pruned.load_state_dict(draft.state_dict() | head)
-    pruned.lm_head.requires_grad_(False)
-    batch, objective = cases.make_pack(draft.config, cases.MASKS[:2]), Objective(terms, 0.8, dpace_floor=0.5)
-    cases.assert_matches(
-        cases.fast(draft, objective, *batch, rows=rows), cases.slow(pruned, objective, *batch)
-    )
-
-
 def test_a_document_longer_than_an_attention_block_matches():
     draft = cases.make_draft("eagle3-deep", windows=(150, None), depth=2)
     batch, objective = (

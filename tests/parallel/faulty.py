@@ -1,4 +1,4 @@
-"""`faulty.py FAULT COMMAND ...` runs a command with that fault in the second rank alone."""
+"""`faulty.py FAULT COMMAND ...` runs a command with that fault in one rank alone."""
 
 import os
 import sys
@@ -42,6 +42,12 @@ def failing_source():
     LocalSource._capture = capture
 
 
+def endless_regeneration():
+    from draftsmith import run
+
+    run.regenerate = lambda recipe: (print("Regenerating", flush=True), time.sleep(1000))
+
+
 def use_a_group_for_gpus_alone():
     """As NCCL alone would, it refuses CPU tensors."""
     dist.init_process_group("cuda:gloo")
@@ -58,7 +64,7 @@ if __name__ == "__main__":
     fault, *command = sys.argv[1:]
     if fault == "stuck_collective":
         collective_check.TIMEOUT_SECONDS = 3
-    if not command or (os.environ["RANK"] == "1" and fault != "none"):
+    if not command or (os.environ["RANK"] == ("0" if fault == "failing_source" else "1") and fault != "none"):
         globals()[fault]()
     if command:
         main(command)

@@ -21,10 +21,10 @@ VARIANTS = ["eagle3-pruned", "eagle3-deep", "dflash-sliding", "dflash2", "dspark
 # 501 tokens whose first half is all prompt; short samples; one with fewer rows than ranks; one with a NaN.
 MASKS = ["0" * 260 + "1" * 130 + "0" * 11 + "1" * 100, "00111110011111", "0" * 30 + "111", "011", "001111"]
 SPOILED = 4
-STEPS = {"all": ([0, 1, 2, 3, 4], 4), "three tokens": ([3], 4), "shallow": ([1, 2], 1)}  # samples, depth
+STEPS = {"all": [0, 1, 2, 3, 4], "three tokens": [3]}  # the samples of each
 
 
-def one_step(variant, samples, depth, world):
+def one_step(variant, samples, world):
     """The metrics, every reduced gradient, the new weights, and a validation pass."""
     draft = cases.make_draft(variant, world.device)
     whole, states = cases.make_pack(draft.config, MASKS, world.device)
@@ -58,7 +58,7 @@ def one_step(variant, samples, depth, world):
     optimizer.step = record_and_update
     corpus = SimpleNamespace(lengths=whole.lengths, pack=pack)
     feed = Feed(corpus, SimpleNamespace(request=request), True, trainer.tiling, section, world, "test")
-    with feed.steps([(0, np.array(samples), depth)] * 2) as next_batches:
+    with feed.steps([(0, np.array(samples))] * 2) as next_batches:
         validation = trainer.validate(next_batches())
         trainer.step(next_batches(), 1e-3)
     weights = {name: weight.detach() for name, weight in optimizer.weights.items()}
@@ -74,6 +74,6 @@ if __name__ == "__main__":
     with join_world(ParallelSection()):
         for name, layout in json.loads(sys.argv[2]).items():
             world = make_world(ParallelSection(**layout))
-            results = {(v, step): one_step(v, *work, world) for v in VARIANTS for step, work in STEPS.items()}
+            results = {(v, step): one_step(v, work, world) for v in VARIANTS for step, work in STEPS.items()}
             if world.all.rank == world.all.size - 1:
                 torch.save(results, Path(sys.argv[1]) / f"{name}.pt")

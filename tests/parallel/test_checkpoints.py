@@ -25,13 +25,14 @@ def rank_of(folder, whole, rank, size, keep=1):
     holder = SimpleNamespace(
         state=state.copy, own_rows=lambda key: group.own_rows(len(whole[key])), publish=int
     )
-    return Checkpoints(folder / "checkpoints", {}, keep, World(shards=group)), holder
+    return Checkpoints(folder / "checkpoints", keep, World(shards=group)), holder
 
 
 def save(folder, step, ranks, size, whole=SMALL, keep=1):
     for rank in ranks:
         checkpoints, holder = rank_of(folder, whole, rank, size, keep)
         checkpoints.save(step, holder)
+        checkpoints.remove_older(step)
         checkpoints.wait()
 
 
@@ -77,14 +78,16 @@ def test_kills_in_a_save_and_in_a_removal_leave_the_whole_checkpoint(tmp_path, c
     next(tmp_path.glob("checkpoints/*1/shard-*")).unlink()
     for step in (3, 4):  # one rank is ahead, and must not take the only whole checkpoint for an old one
         save(tmp_path, step, [0], 2)
-    assert rank_of(tmp_path, SMALL, 0, 1)[0].latest() == 2 and steps_in(tmp_path) == [2]
+    checkpoints = rank_of(tmp_path, SMALL, 0, 1)[0]
+    checkpoints.begin(start := checkpoints.latest(), {})
+    assert start == 2 and steps_in(tmp_path) == [2]
     assert "step-00000003 was never finished" in caplog.text and "step-00000001" not in caplog.text
 
 
 def resume_in_a_folder_of_its_own(rank, folder):
     with as_rank(rank, 2, folder / "rendezvous"), join_world(ParallelSection()) as world:
         with pytest.raises(UserError, match="shared storage"):
-            Checkpoints(folder / str(rank) / "checkpoints", {}, 1, world).latest()
+            Checkpoints(folder / str(rank) / "checkpoints", 1, world).latest()
         world.barrier()
 
 

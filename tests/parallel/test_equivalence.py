@@ -45,7 +45,7 @@ def results_of(tmp_path_factory):
 
 @cache
 def alone(variant, step):
-    return one_step.one_step(variant, *one_step.STEPS[step], World())
+    return one_step.one_step(variant, one_step.STEPS[step], World())
 
 
 @pytest.mark.parametrize("variant", one_step.VARIANTS)

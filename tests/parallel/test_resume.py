@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from draftsmith.train import __main__ as entry
-from tests.parallel import dying, launch
+from tests.parallel import dying, faulty, launch
 from tests.train.helpers import masters_of, metrics_of, write_recipe
 
 # A flat learning rate, so that a run of 5 steps is the first half of a run of 10.
@@ -133,6 +133,35 @@ def test_when_torchrun_itself_is_killed_the_ranks_save_and_exit(recipe):
             time.sleep(0.05)
         survivors = [rank.kill() for rank in ranks if not launch.is_gone(rank)]
     assert not survivors and f"Saved step {metrics_of(run)[-1]['step']}." in log.read_text()
+
+
+def test_when_torchrun_is_killed_during_regeneration_the_ranks_exit(recipe):
+    (_, *arguments), _, log = job(
+        recipe, "regenerating", "data.regenerate=true", "regenerate.max_new_tokens=4"
+    )
+    log.touch()
+    with launch.torchrun(2, faulty.__file__, "endless_regeneration", "train", *arguments, log=log) as agents:
+        while "Regenerating\n" not in log.read_text():
+            assert agents[0].is_alive(), launch.failure(log)
+            time.sleep(0.05)
+        agent, *ranks = launch.family_of(agents)
+        agent.kill()
+        deadline = time.monotonic() + 30
+        while not all(map(launch.is_gone, ranks)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not [rank.kill() for rank in ranks if not launch.is_gone(rank)]
+
+
+@pytest.mark.parametrize("tier", ["cache.memory_gib=0", "cache.memory_gib=1"])
+def test_when_one_ranks_source_fails_all_save_the_last_finished_step(tier, recipe, straight):
+    name = f"failed-{tier[-1]}"
+    (_, *arguments), run, log = job(recipe, name, "parallel.ring=2", tier)
+    with launch.torchrun(2, faulty.__file__, "failing_source", "train", *arguments, log=log) as agents:
+        assert launch.finish(agents) == 1
+    assert "The engine has gone." in log.read_text() and "Saved step 1." in log.read_text()
+    assert len(list(run.glob("checkpoints/step-00000001/shard-*-of-00002.safetensors"))) == 2
+    resumed = masters_of(train(2, recipe, name, "parallel.ring=2"))
+    torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
 
 
 def test_a_step_too_small_for_the_ranks_trains_and_is_reported(recipe):

@@ -49,10 +49,10 @@ class Tiers:
         check_host_memory(sizes[MEMORY], "Keeping hidden states", "Lower cache.memory_gib.")
         first = board.rank - board.rank % board.node_size
         paths = board.share(
-            f"tiers-{first}", first, partial(self._create, recipe, [*sizes, len(self.lengths)])
+            f"tiers-{first}", first, partial(self._create, recipe, [*sizes, len(self.lengths) + 1])
         )
         *self.memory, flags = map(_map, paths.split())
-        self.is_filled = flags.numpy()[: len(self.lengths)].view(bool)
+        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.lengths)])
         logger.info(
             "Keeping the states of %d of %d samples: %s in memory and %s on disk.",
             *(len(self.lengths) - len(waiting), len(self.lengths), *map(describe_size, sizes)),
@@ -123,7 +123,11 @@ class TieredSource:
         captured = self.inner.request(Request.whole(pack, f"{request.name}-kept"))
 
         def fill() -> Features:
-            features = captured()
+            try:
+                features = captured()
+            except Exception:
+                tiers.has_failed[0] = True
+                raise
             assert features.final is not None
             states = torch.cat([features.aux, features.final], 1).unflatten(1, (tiers.layout.slots, -1))
             for sample, document in zip(pack.samples, states.split(pack.lengths.tolist()), strict=True):
@@ -135,7 +139,10 @@ class TieredSource:
         return fill if isinstance(self.inner, LocalSource) else self._prefetcher.submit(fill)
 
     def _read_once_filled(self, request: Request) -> Features:
-        self.board.poll(lambda: self.tiers.is_filled[request.pack.samples].all())
+        tiers, samples = self.tiers, request.pack.samples
+        self.board.poll(lambda: tiers.is_filled[samples].all() or tiers.has_failed[0])
+        if not tiers.is_filled[samples].all():
+            raise UserError("Another rank of this node could not capture hidden states. Its error says why.")
         return self.tiers.read(request, self.device)
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ def convert(
     checkpoint = without_copies(read_draft(source, target, aux_layers), target_section)
     dtype = checkpoint.tensors["fc.weight"].dtype
     facts = {"Converted from": source} if is_hub_id(source) else {}
-    write_draft(out, checkpoint.config, checkpoint.tensors, target, facts, dtype)
+    write_draft(out, checkpoint.config, checkpoint.tensors, target, facts, dtype, checkpoint.made_for)
     return checkpoint.config
 
 
