@@ -156,6 +156,10 @@ def test_a_killed_trainer_takes_along_what_it_started(recipe_file, master, engin
     with Child(train_with_a_pause, recipe) as trainer:
         started = children_of(paused(trainer).pid)
         assert len(started) >= 6  # two guards, the master, torchrun and its ranks
+        launcher = next(each for each in started if each.cmdline()[2].endswith(".torchrun"))
+        assert [each.laddr.ip for each in launcher.net_connections() if each.status == "LISTEN"] == [
+            "127.0.0.1"
+        ]
     wait_for(lambda: have_ended(started))
     train(recipe_with(recipe_file, *STEPS, *using(master, engine)))
     assert_same_weights(recipe, whole_run)

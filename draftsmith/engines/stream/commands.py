@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.resources import files
 
-from draftsmith.engines.processes import LOOPBACK, free_port, split_args
+from draftsmith.engines.processes import split_args
 from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.engines.versions import MIN_CAPTURE_VERSIONS, check_engine_version
 from draftsmith.errors import UserError
@@ -84,8 +84,7 @@ def engine_command(recipe: Recipe, spec: CaptureSpec, longest: int, host: str, p
     if section.backend == "transformers":
         ranks = section.tensor_parallel * section.pipeline_parallel
         if ranks > 1:
-            command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-            command += [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
+            command += ["-m", "draftsmith.engines.stream.torchrun", f"--nproc-per-node={ranks}"]
         # Only what it needs: other users of the node can read a command line, and a recipe may hold secrets.
         told = {
             "target": recipe.target.model_dump(mode="json") | {"dtype": dtype},

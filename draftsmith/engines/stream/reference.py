@@ -89,6 +89,7 @@ def _load_part(info: TargetInfo, decoder: Any, layers: nn.ModuleList, depth: int
         state_dict=weights | {table: embedded},
         dtype=info.dtype,
         attn_implementation="eager",
+        use_kernels=False,
         output_loading_info=True,
     )
     if report["missing_keys"]:
