@@ -1,8 +1,10 @@
 """Run every benchmark of speed and memory, each in a process of its own, and print its table.
 
 python -m benchmarks [NAME ...]
+python -m benchmarks gpu [--help]
 
 Where speculators is installed, the training step is timed beside its own.
+`gpu` is apart from the rest: it checks a GPU and times the main steps, within nine minutes.
 """
 
 import argparse
@@ -10,6 +12,8 @@ import subprocess
 import sys
 
 import torch
+
+from benchmarks import gpu
 
 EVERYWHERE = [
     "step",
@@ -30,6 +34,9 @@ ON_A_GPU = [
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["gpu"]:
+        gpu.main(sys.argv[2:])
+        return
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EVERYWHERE))
     names, failed = parser.parse_args().names or EVERYWHERE, []

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, compiled_graphs, make_parser, print_row, seconds, start_table
-from benchmarks.step import draft_config
+from benchmarks.step import default_job
 from draftsmith.data.pack import Pack
 from draftsmith.engines.cpu import keep_freed_memory
 from draftsmith.engines.local import LocalSource
@@ -57,7 +57,7 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which Draftsmith turns off
     measure("transformers", partial(as_loaded, model))
     torch.backends.cuda.enable_cudnn_sdp(False)
-    spec = CaptureSpec(info, draft_config("eagle3", info).aux_layers)
+    spec = CaptureSpec(info, default_job("eagle3", info).config.aux_layers)
     source = LocalSource(Target(info, model), spec)
     measure("Draftsmith", partial(capture, source, True))
     measure("Draftsmith, to the last aux layer", partial(capture, source, False))

@@ -43,20 +43,15 @@ STEPS, PROMPTS, EVAL_PROMPTS, NEW_TOKENS = (16, 128, 4, 256) if IS_GPU else (6, 
 
 
 def write_job(folder: Path, shape: str, workload: workloads.Workload) -> Path:
-    workloads.random_target(workloads.target_info(shape)).save_pretrained(folder / "target")
-    tiny.make_tokenizer().save_pretrained(folder / "target")  # a token for each letter
+    workloads.save_target(folder / "target", shape)
     random = np.random.default_rng(0)
-    with (folder / "chats.jsonl").open("w") as file:
-        for _ in range((STEPS + 1) * workload.packs_per_step):
-            pack = workloads.make_pack(workload, random)
-            for tokens, mask in zip(pack.split(), np.split(1 * pack.mask, pack.starts[1:]), strict=True):
-                print(json.dumps({"input_ids": tokens.tolist(), "loss_mask": mask.tolist()}), file=file)
+    workloads.write_chats(folder / "chats.jsonl", workload, (STEPS + 1) * workload.packs_per_step)
     with (folder / "prompts.jsonl").open("w") as file:
         for length in random.integers(NEW_TOKENS // 2, NEW_TOKENS * 2, PROMPTS):
             message = {"role": "user", "content": "".join(random.choice(list("abcdefgh"), length))}
             print(json.dumps({"messages": [message]}), file=file)
     length = int(np.sum(workload.turns))
-    step_tokens = length * workload.documents * workload.packs_per_step
+    step_tokens = workload.pack_tokens * workload.packs_per_step
     recipe = {
         "target": {"model": str(folder / "target")},
         "data": {"train": str(folder / "chats.jsonl"), "max_length": 2 * length},
@@ -104,7 +99,7 @@ def time_training(path: Path, overrides: list[str]) -> None:
 
 def time_saving(recipe: Recipe) -> None:
     job = describe(recipe)
-    trainer = make_trainer(job.config, job.target, recipe.train)
+    trainer = make_trainer(job)
     set_compilation(False)
     checkpoints = Checkpoints(recipe.output_dir / "checkpoints", {}, 1, trainer.world)
     pause, write = seconds(partial(checkpoints.save, 1, trainer.optimizer)), seconds(checkpoints.wait)

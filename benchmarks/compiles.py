@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, compiled_graphs, make_parser, print_row, start_table
-from benchmarks.step import draft_config, our_step, train_options
+from benchmarks.step import default_job, our_step, train_options
 from draftsmith.models.algorithms import ALGORITHMS
 
 STEPS = (1, 2, 4, 8, 16, 32) if IS_GPU else (1, 2, 4, 8)
@@ -31,7 +31,7 @@ def main() -> None:
         for name in arguments.workload or ["ragged" if IS_GPU else "small"]:
             torch.compiler.reset()
             workload, before = replace(workloads.WORKLOADS[name], is_ragged=True), compiled_graphs()
-            step, counts = our_step(draft_config(algorithm, info), info, workload, options), []
+            step, counts = our_step(default_job(algorithm, info, **options), workload), []
             with torch.compiler.set_stance(force_backend=None if IS_GPU else "eager"):
                 for _ in range(STEPS[-1]):
                     step()

@@ -1,9 +1,11 @@
-"""What the benchmarks share: their options, a clock and tables."""
+"""What the benchmarks share: their options, a clock, warnings and tables."""
 
 import argparse
+import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -36,6 +38,24 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
 
 def compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@contextmanager
+def logged_warnings(*loggers: str) -> Iterator[list[str]]:
+    messages = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage())
+        return True
+
+    for name in loggers:
+        logging.getLogger(name).addFilter(note)
+    try:
+        yield messages
+    finally:
+        for name in loggers:
+            logging.getLogger(name).removeFilter(note)
 
 
 def start_table(shape: str, *columns: str) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measuring import print_row
-from benchmarks.step import TERMS, draft_config
+from benchmarks.step import PEER_TERMS, peer_config
 from draftsmith.data.pack import Features
 from draftsmith.group import Group, SequenceGroup
 from draftsmith.models import meter
@@ -64,7 +64,7 @@ def group(rank: int, size: int) -> Group:
 
 
 def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses: int, rank: int) -> Counter:
-    config = draft_config(algorithm, workloads.target_info("qwen3-8b"))
+    config = peer_config(algorithm, workloads.target_info("qwen3-8b"))
     draft, counts = build_empty(config).bfloat16(), Counter()
     for weight in draft.parameters():
         weight.grad_dtype = torch.float32
@@ -74,7 +74,7 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
     pack = workloads.make_pack(workload, np.random.default_rng(0))
     anchors = choose_anchors(pack, None if algorithm == "eagle3" else workload.anchors, [0])
     plan = plan_pack(pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence)
-    scorer = Scorer(draft, Objective(TERMS[algorithm], 0.8), sequence.all)
+    scorer = Scorer(draft, Objective(PEER_TERMS[algorithm], 0.8), sequence.all)
     aux = torch.empty(len(plan.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
     final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_width)
     meter.read()
@@ -85,7 +85,7 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
 
 def count_update(algorithm: str, ranks: int) -> int:
     draft, counts = (
-        build_empty(draft_config(algorithm, workloads.target_info("qwen3-8b"))).bfloat16(),
+        build_empty(peer_config(algorithm, workloads.target_info("qwen3-8b"))).bfloat16(),
         Counter(),
     )
     world = World(shards=group(0, ranks), device=META)

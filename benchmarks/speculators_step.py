@@ -16,7 +16,7 @@ CLASSES = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark
 
 def speculators_step(
     config: DraftConfig, info: TargetInfo, workload: workloads.Workload, device: torch.device
-) -> Callable[[], int]:
+) -> Callable[[], dict]:
     from speculators.losses import resolve_loss_config
 
     is_gpu = device.type == "cuda"
@@ -53,7 +53,7 @@ def speculators_step(
     inputs |= {"ttt_steps": config.depth} if is_eagle3 else {"max_anchors": workload.anchors * at_once}
     passes = workload.packs_per_step * workload.documents // at_once
 
-    def step() -> int:
+    def step() -> dict:
         for _ in range(passes):
             with torch.autocast(device.type, torch.bfloat16):
                 _, loss, _ = model(**inputs)
@@ -61,7 +61,7 @@ def speculators_step(
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return passes * len(pack.tokens)
+        return {"tokens": passes * len(pack.tokens)}
 
     return step
 

@@ -1,13 +1,18 @@
-"""Time a training step through the real trainer, with its metrics on, beside speculators if installed.
+"""Time a training step under the default recipe, through the real trainer and with its metrics on.
 
 python -m benchmarks.step [--algorithm eagle3] [--workload chat] [--shape qwen3-8b] [train.key=value ...]
+
+Where speculators is installed, two more rows compare like for like: both train with its optimiser and losses.
 """
 
 import gc
 import importlib.util
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,17 +27,16 @@ from draftsmith.models.config import DraftConfig
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.models.rounds import choose_anchors, plan_pack
 from draftsmith.models.start import start_draft
-from draftsmith.recipe import DraftSection, LossSection, TrainSection
+from draftsmith.recipe import Recipe
 from draftsmith.spec import TargetInfo, default_device
 from draftsmith.teacher import Teacher
+from draftsmith.train.describe import Job
 from draftsmith.train.feed import Batch
 from draftsmith.train.trainer import Trainer
 from draftsmith.train.world import World
 
-WARM_UP_STEPS, TIMED_STEPS = 2, 4
-Step = Callable[[], int]  # trains once, and returns the tokens it took
-# The peers' losses, whatever our defaults are: a teacher's distribution costs more than a label.
-TERMS = {
+Step = Callable[[], dict[str, Any]]  # trains once, and returns its metrics, with the `tokens` it took
+PEER_TERMS = {
     "eagle3": {"kl": 1.0},
     "dflash": {"ce": 1.0},
     "dflash2": {"ce": 1.0},
@@ -40,29 +44,56 @@ TERMS = {
 }
 
 
-def draft_config(algorithm: str, info: TargetInfo) -> DraftConfig:
-    options = {"fc_norm": False} if algorithm == "eagle3" else {"mask_token_id": 1}
-    return resolve_config(DraftSection(algorithm=algorithm, **options), info, None)
+def default_job(algorithm: str, info: TargetInfo, **train: Any) -> Job:
+    mask = {} if algorithm == "eagle3" else {"mask_token_id": 1}  # there is no tokenizer to name one
+    recipe = Recipe(
+        target={"model": info.name},
+        draft={"algorithm": algorithm, **mask},
+        data={"train": "unused"},
+        train=train,
+        output_dir="unused",
+    )
+    return Job(recipe, info, resolve_config(recipe.draft, info, None), None)
+
+
+def peer_config(algorithm: str, info: TargetInfo) -> DraftConfig:
+    return replace(default_job(algorithm, info).config, fc_norm=False)
+
+
+def like_for_like(job: Job, workload: workloads.Workload) -> Job:
+    """With the peer's optimiser, losses, draft and step size. Eagle3's head is trained, unlike the peer's."""
+    algorithm = job.config.algorithm
+    job = job.changed("draft", train_head=True).changed("loss", terms=PEER_TERMS[algorithm])
+    job = job.changed(
+        "train",
+        optimizer="adamw",
+        precision="bf16",
+        anchors=None if algorithm == "eagle3" else workload.anchors,
+        tokens_per_step=workload.packs_per_step * workload.pack_tokens,
+    )
+    return replace(job, config=peer_config(algorithm, job.target))
 
 
 def train_options(arguments: list[str]) -> dict[str, str]:
     return dict(argument.removeprefix("train.").split("=", 1) for argument in arguments)
 
 
-def make_trainer(config: DraftConfig, info: TargetInfo, section: TrainSection) -> Trainer:
+def make_trainer(job: Job) -> Trainer:
+    config, info, recipe = job.config, job.target, job.recipe
     tables = torch.randn(2, info.vocab_size, info.width, dtype=info.dtype, device=default_device()).mul_(0.02)
     draft = start_draft(config, Teacher(*tables), lambda: np.zeros(info.vocab_size), None, seed=0)
-    objective = resolve_objective(LossSection(terms=TERMS[config.algorithm]), config.algorithm)
-    return Trainer(draft, objective, section, World())
+    if config.own_head:
+        draft.lm_head.requires_grad_(recipe.draft.train_head)
+    objective = resolve_objective(recipe.loss, config.algorithm)
+    return Trainer(draft, objective, recipe.train, World(), job.kernels)
 
 
-def our_step(config: DraftConfig, info: TargetInfo, workload: workloads.Workload, options: dict) -> Step:
-    anchors = None if config.algorithm == "eagle3" else workload.anchors
-    section = TrainSection(**{"anchors": anchors, "precision": "bf16", "optimizer": "adamw"} | options)
-    trainer = make_trainer(config, info, section)
+def our_step(job: Job, workload: workloads.Workload) -> Step:
+    trainer = make_trainer(job)
     world, random = trainer.world, np.random.default_rng(0)
-    most_rows = workload.documents * int(np.sum(workload.turns)) * (2 if workload.is_ragged else 1)
-    states = workloads.make_features(most_rows, len(config.aux_layers), info, world.device)
+    step_tokens = job.recipe.train.tokens_per_step or workload.tokens_per_step
+    max_rows = workload.pack_tokens * (2 if workload.is_ragged else 1)
+    states = workloads.make_features(max_rows, len(job.config.aux_layers), job.target, world.device)
 
     def batch(pack: workloads.Pack, is_last: bool) -> Batch:
         anchors = choose_anchors(pack, trainer.tiling.anchors, [0])
@@ -70,28 +101,44 @@ def our_step(config: DraftConfig, info: TargetInfo, workload: workloads.Workload
         final = states.final[: len(plan.final_rows)] if trainer.scorer.needs_teacher else None
         return Batch(plan, lambda: Features(states.aux[: len(plan.aux_rows)], final), is_last)
 
-    def step() -> int:
-        packs = [workloads.make_pack(workload, random) for _ in range(workload.packs_per_step)]
-        trainer.step((batch(pack, pack is packs[-1]) for pack in packs), lr=1e-5)
-        assert trainer.metrics()["skipped_steps"] == 0
-        return sum(len(pack.tokens) for pack in packs)
+    def step() -> dict[str, Any]:
+        count = max(step_tokens // workload.pack_tokens, 1)
+        packs = [workloads.make_pack(workload, random) for _ in range(count)]
+        with ThreadPoolExecutor(1) as feed:  # as in a run, packs are planned beside the training
+            trainer.step(feed.map(batch, packs, [pack is packs[-1] for pack in packs]), lr=1e-5)
+        metrics = trainer.metrics()
+        if metrics["skipped_steps"] or metrics["loss"] is None:
+            raise FloatingPointError("The step's loss or gradients are not finite.")
+        return metrics | {"tokens": sum(len(pack.tokens) for pack in packs)}
 
     return step
 
 
-def measure(make_step: Callable[[], Step]) -> tuple[str, str, str]:
+def measure(make_step: Callable[[], Step], warm_ups: int = 2, repeats: int = 4) -> dict[str, Any]:
     gc.collect()
     if IS_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    tokens, started = [], time.perf_counter()
+    steps, started = [], time.perf_counter()
+    step = make_step()
+    setup = time.perf_counter() - started
+    times = [seconds(lambda: steps.append(step())) for _ in range(warm_ups + repeats)]
+    rates = np.divide([metrics["tokens"] for metrics in steps], times)
+    return {
+        "tokens_per_s": round(np.median(rates[warm_ups:])),
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if IS_GPU else None,
+        "first_step_seconds": round(setup + times[0], 1),
+        "step_seconds": times[warm_ups:],
+        "last_step": steps[-1],
+    }
+
+
+def cells(make_step: Callable[[], Step]) -> tuple[object, ...]:
     try:
-        step, setup = make_step(), time.perf_counter() - started
-        times = [seconds(lambda: tokens.append(step())) for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
+        result = measure(make_step)
     except torch.OutOfMemoryError:
         return "out of memory", "", ""
-    peak = f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if IS_GPU else ""
-    return f"{np.median(np.divide(tokens, times)[WARM_UP_STEPS:]):,.0f}", peak, f"{setup + times[0]:.0f}"
+    return f"{result['tokens_per_s']:,}", result["peak_gib"] or "", result["first_step_seconds"]
 
 
 def main() -> None:
@@ -105,15 +152,18 @@ def main() -> None:
 
     start_table(arguments.shape, "Algorithm", "Workload", "Trainer", "Tokens/s", "Peak GiB", "First step, s")
     for algorithm in arguments.algorithm or ALGORITHMS:
+        job = default_job(algorithm, info, **train_options(arguments.options))
         for name in arguments.workload or (["chat", "agent"] if IS_GPU else ["small"]):
-            config, workload = draft_config(algorithm, info), workloads.WORKLOADS[name]
-            steps = {
-                "Draftsmith": partial(our_step, config, info, workload, train_options(arguments.options))
-            }
+            workload = workloads.WORKLOADS[name]
+            steps = {"Draftsmith": partial(our_step, job, workload)}
             if has_peer and not arguments.no_peer:
-                steps["speculators"] = partial(speculators_step, config, info, workload, default_device())
+                alike = like_for_like(job, workload)
+                steps["Draftsmith, like for like"] = partial(our_step, alike, workload)
+                steps["speculators"] = partial(
+                    speculators_step, alike.config, info, workload, default_device()
+                )
             for trainer, make_step in steps.items():
-                print_row(algorithm, name, trainer, *measure(make_step))
+                print_row(algorithm, name, trainer, *cells(make_step))
 
 
 if __name__ == "__main__":

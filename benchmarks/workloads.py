@@ -1,30 +1,41 @@
 """Target shapes and packs that every trainer is timed on. Weights and hidden states are random."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from draftsmith.data.pack import Features, Pack
+from draftsmith.data.schedule import LEAST_STEP_TOKENS, MOST_STEP_TOKENS
 from draftsmith.spec import TargetInfo, default_device
+from tests import tiny
 
 DRAFT_VOCAB = 32000  # Eagle3's. Block drafts use the whole vocabulary.
 # layers, width, MLP width, heads, key/value heads, head width, vocabulary
 SHAPES = {
     "qwen3-8b": (36, 4096, 12288, 32, 8, 128, 151936),
     "smollm2": (30, 576, 1536, 9, 3, 64, 49152),
+    "heads-128": (8, 512, 1024, 8, 2, 128, 4096),
+    "heads-256": (8, 512, 1024, 8, 2, 256, 4096),
     "tiny": (8, 32, 64, 2, 1, 16, 32768),
 }
 
 
 @dataclass(frozen=True)
 class Workload:
-    packs_per_step: int
+    packs_per_step: int  # beside a peer
     documents: int  # in a pack
     turns: list[tuple[int, int]]  # prompt and answer tokens
-    anchors: int  # per document, for block drafts
+    anchors: int  # per document, for block drafts beside a peer
     is_ragged: bool = False  # each document's turns are scaled at random
+    tokens_per_step: int = MOST_STEP_TOKENS  # under the default recipe, which goes by the corpus's size
+
+    @property
+    def pack_tokens(self) -> int:
+        return self.documents * int(np.sum(self.turns))
 
 
 WORKLOADS = {
@@ -32,7 +43,9 @@ WORKLOADS = {
     "agent": Workload(4, 1, [(3072, 1024)] * 4, 1024),
     "ragged": Workload(4, 4, [(256, 640), (384, 768)], 512, is_ragged=True),
     "long": Workload(1, 1, [(3072, 1024)] * 32, 8192),
-    "small": Workload(1, 2, [(64, 160), (96, 192)], 64),
+    "small": Workload(1, 2, [(64, 160), (96, 192)], 64, tokens_per_step=LEAST_STEP_TOKENS),
+    "short": Workload(1, 8, [(96, 32)], 32, is_ragged=True, tokens_per_step=LEAST_STEP_TOKENS),
+    "tiny": Workload(1, 2, [(24, 8)], 8, is_ragged=True, tokens_per_step=128),
 }
 
 
@@ -48,14 +61,28 @@ def random_target(info: TargetInfo) -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(info.config, dtype=info.dtype).eval()
 
 
-def make_pack(workload: Workload, random: np.random.Generator) -> Pack:
+def save_target(folder: Path, shape: str) -> None:
+    random_target(target_info(shape)).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)  # a token for each letter
+
+
+def write_chats(path: Path, workload: Workload, packs: int, vocab_size: int = DRAFT_VOCAB) -> None:
+    random = np.random.default_rng(0)
+    with path.open("w") as file:
+        for _ in range(packs):
+            pack = make_pack(workload, random, vocab_size)
+            for tokens, mask in zip(pack.split(), np.split(1 * pack.mask, pack.starts[1:]), strict=True):
+                print(json.dumps({"input_ids": tokens.tolist(), "loss_mask": mask.tolist()}), file=file)
+
+
+def make_pack(workload: Workload, random: np.random.Generator, vocab_size: int = DRAFT_VOCAB) -> Pack:
     masks = []
     for _ in range(workload.documents):
         lengths = np.ravel(workload.turns)
         if workload.is_ragged:
             lengths = (lengths * random.uniform(0.25, 1.75, len(lengths))).astype(int)
         masks.append(np.repeat(np.arange(len(lengths)) % 2, lengths))
-    tokens = [random.integers(DRAFT_VOCAB, size=len(mask)) for mask in masks]
+    tokens = [random.integers(vocab_size, size=len(mask)) for mask in masks]
     return Pack.of(range(len(masks)), tokens, masks)
 
 
