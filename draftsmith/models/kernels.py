@@ -17,6 +17,8 @@ from draftsmith.data.pack import to_device
 from draftsmith.models.compiler import compiled, wide_dtype, widen
 from draftsmith.models.flash import Flash, Segments, absorb_lse_gradient
 
+WIDE_HEADS_SHARED_MEMORY = 151_552  # bytes that torch's FlexAttention tiles can need at a head width of 256
+
 
 class Kernel(Protocol):
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -157,14 +159,31 @@ class Flex:
             F.pad(tensor, (0, spare, 0, 0, 0, length - len(tensor)))
             for tensor, length in ((queries, rows), (keys, span), (values, span))
         ]
-        output, lse = _flex(padded, self.mask)
+        options = flex_options(queries) if queries.is_cuda else {}
+        output, lse = _flex(padded, {"block_mask": self.mask, "kernel_options": options})
         return output[: len(queries), :, :head_dim], lse[: len(queries)]
 
 
-def flex_region(inputs: list[Tensor], mask: BlockMask) -> list[Tensor]:
+def flex_options(queries: Tensor) -> dict[str, int]:
+    """Overrides for where torch's own tiles exceed the card's shared memory, or spill kilobytes of
+    registers a thread. They were chosen from the built kernels' sizes, and have not been timed."""
+    card: Any = torch.cuda.get_device_properties(queries.device)  # its type stub lacks the limit
+    width = queries.shape[-1]
+    if width > (64 if queries.dtype == torch.float32 else 256):  # the backward tiles are already small
+        return {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "fwd_num_stages": 2, "fwd_num_warps": 8}
+    if width > 128 and card.shared_memory_per_block_optin < WIDE_HEADS_SHARED_MEMORY:
+        forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 64}
+        backward = {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 32, "bwd_BLOCK_M2": 32, "bwd_BLOCK_N2": 32}
+        return {**forward, **backward, "num_stages": 2, "num_warps": 4}
+    if (card.major == 8 and width > 128) or (card.major == 10 and width > 64):
+        return {"bwd_num_warps": 8}  # twice the registers for the same tiles
+    return {}
+
+
+def flex_region(inputs: list[Tensor], tiling: dict[str, Any]) -> list[Tensor]:
     queries, keys, values = _heads_first(*inputs)
     output, extras = flex_attention(
-        queries, keys, values, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        queries, keys, values, **tiling, enable_gqa=True, return_aux=AuxRequest(lse=True)
     )
     assert extras.lse is not None
     return _rows_first(output, extras.lse)
