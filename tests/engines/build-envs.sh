@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds the environments that `pytest -m engines` runs real engines and other trainers in, on the CPU.
-# Usage: build-envs.sh [vllm] [sglang] [peers]. An environment is rebuilt only when its recipe has changed.
+# Builds the environments that `pytest -m engines` runs real engines and other trainers in, on the CPU,
+# and those with the oldest and the newest torch and transformers that pyproject.toml allows (5 GB each).
+# Usage: build-envs.sh [vllm] [sglang] [peers] [oldest] [newest]. Each is rebuilt only when its recipe has changed.
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -21,6 +22,8 @@ add_vllm() {
 }
 add_sglang() { install --no-deps sglang==1.0.1 torchvision==0.28.0; }
 add_peers() { install --no-deps speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0 yunchang==0.6.4; }
+add_oldest() { :; }
+add_newest() { :; }
 
 build() {
     local name=$1 env=$root/.venv-$1 site stamp

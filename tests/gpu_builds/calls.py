@@ -1,0 +1,123 @@
+"""The calls that training makes to compiled regions, recorded from the real code on the meta device."""
+
+import functools
+import gc
+import importlib
+from pathlib import Path
+from types import FunctionType
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import draftsmith
+from draftsmith.data.pack import Features, Pack
+from draftsmith.models.algorithms import ALGORITHMS, build
+from draftsmith.models.compiler import compiled, rehearsal
+from draftsmith.models.kernel_choice import KernelChoice
+from draftsmith.models.kernels import flex_region
+from draftsmith.models.resolve import resolve_objective
+from draftsmith.models.rounds import choose_anchors, plan_pack
+from draftsmith.models.scoring import Totals
+from draftsmith.plan.step import silent_world
+from draftsmith.plan.tracing import META, Ledger
+from draftsmith.recipe import LossSection, ParallelSection, TrainSection
+from draftsmith.teacher import Teacher
+from draftsmith.train.trainer import Trainer
+from tests.gpu_builds.cards import on_gpu
+from tests.models.cases import make_config
+
+HEAD_WIDTHS = (64, 128, 256)
+WIDTH, VOCAB = 4096, 151_936  # Qwen3-8B's
+
+
+def find_regions():
+    """Every function that `compiled` has wrapped in the package, by name."""
+    root = Path(draftsmith.__file__).parent
+    for path in root.rglob("*.py"):
+        if "models.compiler import" in path.read_text():
+            importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
+    wrapper = compiled(find_regions).__code__
+    functions = [each for each in gc.get_objects() if type(each) is FunctionType and each.__code__ is wrapper]
+    return {each.__name__: each for each in functions if each.__module__.startswith("draftsmith.")}
+
+
+class Call:
+    def __init__(self, region, args):
+        self.region, self.args, self.has_grad = region, args, torch.is_grad_enabled()
+        self.row_size = sum(leaf.shape[1:].numel() for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+        self.kind = self._describe(lambda tensor: tensor.dtype)  # calls of one kind differ only in sizes
+        self.layout = self._describe(lambda tensor: (tensor.dtype, *tensor.shape[1:]))
+
+    def _describe(self, describe_tensor):
+        return f"{self.region}{tree_map_only(Tensor, describe_tensor, self.args)}, grad {self.has_grad}"
+
+    def replay(self, function):
+        args = tree_map_only(Tensor, on_gpu, self.args)
+        with torch.set_grad_enabled(self.has_grad):
+            function(*args)
+
+
+@functools.cache
+def record_calls():
+    """The calls worth building, with no layout twice, and the names of all regions that were reached."""
+    reached = set()
+    record = functools.partial(_record, reached)
+    calls = record("eagle3", is_training=False)
+    for algorithm in ALGORITHMS:
+        # The other block drafts treat heads as DFlash does.
+        for head_width in HEAD_WIDTHS if algorithm in ("eagle3", "dflash") else [128]:
+            calls += record(algorithm, head_width=head_width)
+    usual = set(reached)
+    for option in ({"precision": "fp8"}, {"ring": 2}, {"attention": "flash"}):
+        for head_width in HEAD_WIDTHS:
+            calls += [
+                call for call in record("eagle3", head_width=head_width, **option) if call.region not in usual
+            ]
+    return list({call.layout: call for call in calls}.values()), reached
+
+
+def _record(reached, algorithm, **options):
+    """The largest call of each kind. A region that another one calls is built as a part of that one."""
+    calls, callers = [], []
+
+    def stand_in(function, *args):
+        reached.add(function.__name__)
+        if function is flex_region:  # it has a test of its own, and only its layout and graph matter here
+            queries, keys, values = args[0]
+            output = queries + keys[:1, :1] + values[:1, :1]
+            return output, output[..., 0].float().t().contiguous().t()
+        if not callers:
+            calls.append(Call(function.__name__, args))
+        callers.append(function)
+        result = function(*args)
+        callers.pop()
+        return result
+
+    with Ledger(), rehearsal("cuda", stand_in):  # the ledger makes meta tensors quick
+        _score_a_pack(algorithm, **options)
+    return list({call.kind: call for call in sorted(calls, key=lambda call: call.row_size)}.values())
+
+
+def _score_a_pack(algorithm, head_width=128, is_training=True, ring=1, precision="bf16", attention="flex"):
+    defaults = ALGORITHMS[algorithm].defaults
+    shape = {"width": WIDTH, "target_width": WIDTH, "intermediate_size": 12_288, "vocab_size": VOCAB}
+    shape |= {"heads": 32, "kv_heads": 8, "head_dim": head_width, "windows": (None,), "depth": defaults.depth}
+    shape |= {"draft_vocab_size": defaults.vocab_size or VOCAB, "markov_rank": 256, "selector_rank": 256}
+    config = make_config(algorithm, **shape)
+    with META:
+        table = torch.empty(VOCAB, WIDTH, dtype=torch.bfloat16)
+        draft = build(config, Teacher(table, table))
+    world = silent_world(ParallelSection(ring=ring), ranks=ring, rank=0)
+    section = TrainSection(precision=precision, attention=attention)
+    kernels = KernelChoice.asked_for(section, is_gpu=True)
+    trainer = Trainer(draft, resolve_objective(LossSection(), algorithm), section, world, kernels)
+
+    masks = [np.arange(length) > 100 for length in (300, 250)]
+    pack = Pack.of(range(len(masks)), masks, masks)
+    plan = plan_pack(pack, choose_anchors(pack, None, [0]), trainer.tiling, META, world.sequence)
+    aux = table.new_empty(len(plan.aux_rows), len(config.aux_layers) * WIDTH)
+    features = Features(aux, table.new_empty(len(plan.final_rows), WIDTH))
+    with kernels.in_use(), torch.set_grad_enabled(is_training):
+        trainer.scorer.score(plan, features, Totals.zeros(config.depth, META))
