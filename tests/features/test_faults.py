@@ -242,7 +242,7 @@ def test_a_frozen_master_ends_the_run_within_a_minute(recipe_file, tmp_path, mas
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM], ids=["frozen", "terminated"])
-def test_a_run_whose_own_services_all_get_a_signal_ends_and_leaves_none(number, recipe_file, master):
+def test_a_run_whose_own_services_all_get_a_signal_saves_and_leaves_none(number, recipe_file, master):
     recipe = recipe_with(recipe_file, "train.max_steps=100", "engine.backend=transformers")
     with Child(train_with_a_pause, recipe) as trainer:
         process = paused(trainer)
@@ -255,3 +255,4 @@ def test_a_run_whose_own_services_all_get_a_signal_ends_and_leaves_none(number, 
         error = trainer.outcome(60)
     assert time.monotonic() - began < 60 and len(started) >= 4 and have_ended(started)
     assert isinstance(error, UserError) and "Mooncake master" in str(error)
+    assert any((recipe.output_dir / "checkpoints").iterdir())  # no regular save was due
