@@ -101,7 +101,7 @@ def time_saving(recipe: Recipe) -> None:
     job = describe(recipe)
     trainer = make_trainer(job)
     set_compilation(False)
-    checkpoints = Checkpoints(recipe.output_dir / "checkpoints", {}, 1, trainer.world)
+    checkpoints = Checkpoints(recipe.output_dir / "checkpoints", 1, trainer.world)
     pause, write = seconds(partial(checkpoints.save, 1, trainer.optimizer)), seconds(checkpoints.wait)
     size = sum(file.stat().st_size for file in checkpoints.folder.glob("*/*")) / 2**30
     print_row(f"Save {size:.2f} GiB", f"{pause:.2f} s of waiting, and {write:.2f} s in the background")
