@@ -155,9 +155,9 @@ class EngineSection(Section):
     port: Annotated[int, Field(ge=1, le=65000)] = 8400
     """With `capture --serve`: the master's port. The replicas take the next ones."""
     protocol: Literal["auto", "rdma", "tcp"] = "auto"
-    """`auto` is RDMA where there is a device."""
+    """`auto` is TCP on loopback, and elsewhere RDMA if a trial transfer works."""
     rdma_devices: str = ""
-    """Such as `mlx5_0,mlx5_1`. Unset: Mooncake chooses."""
+    """Such as `mlx5_0,mlx5_1`. Unset: the active ones of one link layer that `NCCL_IB_HCA` allows."""
     segment_gib: PositiveFloat | None = None
     """Host memory in which a trainer receives states. Unset: enough for its prefetch window."""
     timeout: PositiveFloat = 1800

@@ -45,17 +45,16 @@ def check_kernels(job: Job, world: World) -> Verdict:
     """The fastest kernels that are right on every rank. Every rank must call it."""
     with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
         probe = Probe(job, world)
-    try:
-        verdict = _step_down(probe)
-        if world.sequence.all.size > 1 and (problem := probe.find_problem(verdict.kernels, world.sequence)):
-            raise UserError(
-                f"With a pack split over ranks, {problem}. Set parallel.ring=1 and parallel.ulysses=1."
-            )
-        return verdict
-    finally:
-        del probe
+    verdict = _step_down(probe)
+    if world.sequence.all.size > 1 and (problem := probe.find_problem(verdict.kernels, world.sequence)):
+        raise UserError(
+            f"With a pack split over ranks, {problem}. Set parallel.ring=1 and parallel.ulysses=1."
+        )
+    del probe
+    if world.device.type == "cuda":  # for an engine that regenerates on this GPU next
         gc.collect()
         torch.cuda.empty_cache()
+    return verdict
 
 
 def _step_down(probe: "Probe") -> Verdict:
@@ -80,8 +79,9 @@ def _step_down(probe: "Probe") -> Verdict:
         if kernels.attention or works(kernels):
             break
     else:
+        first, cause = next(iter(problems.items()))  # after some CUDA errors, all later calls fail too
         raise UserError(
-            f"Even on the plain path, {problems[kernels]}. Try train.compile=false, then "
+            f"With {first}, {cause}. Even on the plain path, {problems[kernels]}. Try train.compile=false, then "
             "train.precision=fp32, and report what `draftsmith doctor` prints."
         )
     if wanted.fp8 and works(replace(kernels, fp8=True)):

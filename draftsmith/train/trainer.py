@@ -122,7 +122,8 @@ class Trainer:
         return Features(aux, like.new_zeros(len(plan.final_rows), config.target_width))
 
     def _raise_any_failure(self) -> None:
-        if message := self.world.any_message(self._failure and (str(self._failure) or repr(self._failure))):
+        own = None if self._failure is None else str(self._failure) or repr(self._failure)
+        if message := self.world.any_message(own):
             raise SourceFailure(self._failure or UserError(message))
 
     def _new_totals(self) -> Totals:

@@ -54,7 +54,17 @@ def build_stand_ins(package, folder):
 @pytest.mark.parametrize("wheel", ["mooncake-transfer-engine", "mooncake-transfer-engine-cuda13"])
 def test_the_master_is_found_and_known_bytes_arrive(wheel, tmp_path):
     site = tmp_path / "site"
-    output_of(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, wheel)
+    output_of(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        site,
+        f"{wheel}<0.3.15",
+    )
     build_stand_ins(site / "mooncake", tmp_path)
     paths = {"PYTHONPATH": f"{site}:{Path(__file__).parents[2]}", "LD_LIBRARY_PATH": str(tmp_path)}
     lines = output_of(sys.executable, "-c", SCRIPT, tmp_path, env=os.environ | paths).splitlines()

@@ -74,7 +74,8 @@ def draft_for(target, name="eagle3", **changes):
         ("nemotron_h", "NemotronHForCausalLM", "eagle3", {"vllm"}),
         ("nemotron_h", "NemotronHForCausalLM", "dspark", {"vllm", "sglang"}),
         ("smollm3", "SmolLM3ForCausalLM", "eagle3", {"vllm"}),  # both engines fall back on transformers
-        ("gemma3", "Gemma3ForConditionalGeneration", "eagle3", {"sglang"}),
+        ("gemma3", "Gemma3ForConditionalGeneration", "eagle3", set()),
+        ("glm4_moe", "Glm4MoeForCausalLM", "eagle3", {"sglang"}),
         # SGLang has hooks for the Mistral inside, but not for its wrapper.
         ("mistral3", "Mistral3ForConditionalGeneration", "eagle3", {"vllm"}),
     ],

@@ -187,8 +187,10 @@ def test_serving_engines_split_experts_unasked_and_sglang_gets_no_pipeline(plan,
 
 @splits_experts
 def test_deepseek_v3_on_64_gpus(plan, configs):
-    arguments = [f"target.model={configs / '671b'}", "--gpus=64"]
+    arguments = [f"target.model={configs / '671b'}", "--gpus=64", "target.trust_remote_code=true"]
     local = plan(*arguments)
+    dequantised = plan(*arguments[:2])["memory"]["target_experts"]
+    assert dequantised == pytest.approx(2 * local["memory"]["target_experts"], rel=0.01)
     assert not local["fits"] and round(local["target_parameters"] / 1e9) == 671
     served = plan(*arguments, *followed(local["remedy"]))
     assert served["fits"] and served["engine_gpus"] == 16
@@ -226,7 +228,7 @@ def test_impossible_layouts_are_refused(recipe_file):
 
 def empty_target(folder):
     section = TargetSection(model=str(folder), dtype="bfloat16")
-    return EmptyTarget(section, read_target(section), is_gpu=True)
+    return EmptyTarget(section, read_target(section), is_gpu=True, in_transformers=False)
 
 
 def test_fp8_bytes_are_those_of_transformers_own_modules(configs):

@@ -54,6 +54,8 @@ EAGLE3_FROM_BOUNDARY_TWO = architectures(
 )
 # Their DFlash hook never does so. SGLang makes up for that only when it serves DFlash2.
 DFLASH_ONE_LAYER_EARLY = architectures(causal="MuseGlimmer", multimodal="MuseGlimmer")
+# Their hook takes a layer's MLP output before the residual is added to it.
+WITHOUT_RESIDUAL = architectures(causal="Gemma3", multimodal="Gemma3")
 
 
 def hands_over_states(architecture: str, algorithm: str) -> bool | None:
@@ -70,12 +72,15 @@ def hands_over_states(architecture: str, algorithm: str) -> bool | None:
 
 
 def cannot_capture(architecture: str, algorithm: str) -> bool:
-    return hands_over_states(architecture, algorithm) is False or architecture in DFLASH_ONE_LAYER_EARLY
+    is_wrong = architecture in DFLASH_ONE_LAYER_EARLY | WITHOUT_RESIDUAL
+    return is_wrong or hands_over_states(architecture, algorithm) is False
 
 
 def unsupported(config: DraftConfig, architecture: str) -> Iterator[str]:
     if config.own_embedding and config.width == config.target_width:
         yield "an embedding other than the target's"
+    if architecture in WITHOUT_RESIDUAL:
+        yield "a draft on this target, whose hidden states it takes without their residual"
     if config.algorithm == "eagle3":
         yield from _unsupported_in_eagle3(config, architecture)
     else:
