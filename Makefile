@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXAMPLES := draftsmith/examples
+EXAMPLES := examples
 
 # Without an NVIDIA driver, take the release that the tests run on rather than the newest.
 TORCH := $(if $(shell command -v nvidia-smi),,torch==2.13.0)

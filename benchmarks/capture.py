@@ -18,11 +18,11 @@ from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, compiled_graphs, make_parser, print_row, seconds, start_table
 from benchmarks.step import default_job
 from draftsmith.data.pack import Pack
-from draftsmith.engines.cpu import keep_freed_memory
-from draftsmith.engines.local import LocalSource
-from draftsmith.engines.source import Request
-from draftsmith.engines.target import Target
-from draftsmith.spec import CaptureSpec
+from draftsmith.features.local import LocalSource
+from draftsmith.features.source import StatesRequest
+from draftsmith.target.cpu import keep_freed_memory
+from draftsmith.target.info import CaptureSpec
+from draftsmith.target.model import Target
 
 TIMED_PACKS = 12 if IS_GPU else 3
 
@@ -36,7 +36,7 @@ def as_loaded(model: PreTrainedModel, pack: Pack) -> None:
 
 
 def capture(source: LocalSource, with_final: bool, pack: Pack) -> None:
-    whole = Request.whole(pack)
+    whole = StatesRequest.whole(pack)
     source.request(whole if with_final else replace(whole, final_rows=whole.final_rows[:0]))()
 
 

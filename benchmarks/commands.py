@@ -21,22 +21,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from draftsmith.ops.device import default_device
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_table
 from benchmarks.step import make_trainer
-from draftsmith.engines.regenerate import regenerate
-from draftsmith.engines.target import load_target
-from draftsmith.evaluate.files import evaluate_files
-from draftsmith.evaluate.run import EvalOptions
-from draftsmith.models.compiler import set_compilation
-from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import load_recipe
-from draftsmith.spec import default_device
+from draftsmith.evaluate.evaluation import EvalOptions
+from draftsmith.evaluate.loading import evaluate_files
+from draftsmith.ops.compiler import set_compilation
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.target.model import load_target
 from draftsmith.train.checkpoints import Checkpoints
-from draftsmith.train.describe import describe
+from draftsmith.train.job import describe
 from tests import tiny
 
 STEPS, PROMPTS, EVAL_PROMPTS, NEW_TOKENS = (16, 128, 4, 256) if IS_GPU else (6, 32, 2, 32)

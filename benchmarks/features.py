@@ -26,24 +26,23 @@ import numpy as np
 import torch
 
 from draftsmith.data.corpus import prepare
-from draftsmith.data.pack import Features
-from draftsmith.ends import load_ends
-from draftsmith.engines.board import Board
-from draftsmith.engines.cache import files
-from draftsmith.engines.cache.source import CacheSource
+from draftsmith.distributed.rank_store import RankStore
+from draftsmith.engines.capture_client import Replicas, is_ready
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.sizes import WINDOW, layout_of, stream_sizes
-from draftsmith.engines.source import PACKS_AHEAD, Request
-from draftsmith.engines.stream.client import Replicas, is_ready
-from draftsmith.engines.stream.links import link_to
-from draftsmith.engines.stream.services import Services, engine_settings
-from draftsmith.engines.stream.source import StreamSource
-from draftsmith.engines.stream.store import Store
-from draftsmith.engines.stream.writer import RecordWriter
-from draftsmith.recipe import Recipe
-from draftsmith.run import train
-from draftsmith.spec import CaptureSpec, read_target
-from draftsmith.train.capture import capture
+from draftsmith.features.cache import shards
+from draftsmith.features.cache.reader import CacheSource
+from draftsmith.features.mooncake.receiver import StreamSource
+from draftsmith.features.mooncake.services import Services, engine_settings
+from draftsmith.features.sizes import WINDOW, layout_of, stream_sizes
+from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
+from draftsmith.recipe.schema import Recipe
+from draftsmith.run.capture import capture
+from draftsmith.run.pipeline import train
+from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.target.info import CaptureSpec, read_target
+from draftsmith.transport.links import link_to
+from draftsmith.transport.store import Store
+from draftsmith.transport.writer import RecordWriter
 from tests import tiny
 
 ROWS, DOCUMENTS, PACKS, ROUNDS = 1024, 8, 10, 9
@@ -81,7 +80,7 @@ def read_all(source, packs) -> None:
     """As a trainer does, a window ahead."""
     window: deque = deque()
     for pack in packs:
-        window.append(source.request(Request.whole(pack)))
+        window.append(source.request(StatesRequest.whole(pack)))
         if len(window) == WINDOW:
             window.popleft()()
     for wait in window:
@@ -91,7 +90,7 @@ def read_all(source, packs) -> None:
 def replay(settings, layout, port: int) -> None:
     """An engine that takes no time: it sends the same states for any tokens, through our writer or bare."""
     writer, lock = RecordWriter(settings, layout), threading.Lock()
-    states = torch.randn(layout.slots, DOCUMENTS * ROWS, layout.width).to(layout.dtype).transpose(0, 1)
+    states = torch.randn(layout.slots, DOCUMENTS * ROWS, layout.hidden_size).to(layout.dtype).transpose(0, 1)
     staged = writer.store.new_buffer(states.nbytes, CPU).fill_(1)
     planes = staged.chunk(DOCUMENTS * layout.slots)
 
@@ -125,7 +124,9 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
         while engine.is_alive() and not is_ready(url):
             time.sleep(0.1)
         store, replicas = Store(link, sizes.segment), Replicas("transformers", [url], 60)
-        source = StreamSource(store, replicas, layout, sizes, load_ends(recipe.target, CPU), Board(), True)
+        source = StreamSource(
+            store, replicas, layout, sizes, load_embedding_and_head(recipe.target, CPU), RankStore(), True
+        )
         received = store.new_buffer(pack_bytes, CPU)
         planes = received.chunk(DOCUMENTS * layout.slots)
 
@@ -149,11 +150,11 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
 
 
 def cache(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
-    layout, ends, folder = layout_of(spec), load_ends(recipe.target, CPU), recipe.feature_dir
-    files.create(folder, files.describe(layout, "", ends.fingerprint))
-    states = torch.randn(DOCUMENTS * ROWS, layout.slots * layout.width).to(layout.dtype)
-    features = Features(states[:, : -layout.width], states[:, -layout.width :])
-    files.write_shard(folder, "shard", layout, ((pack, features) for pack in packs))
+    layout, ends, folder = layout_of(spec), load_embedding_and_head(recipe.target, CPU), recipe.feature_dir
+    shards.create(folder, shards.describe(layout, "", ends.fingerprint))
+    states = torch.randn(DOCUMENTS * ROWS, layout.slots * layout.hidden_size).to(layout.dtype)
+    features = HiddenStates(states[:, : -layout.hidden_size], states[:, -layout.hidden_size :])
+    shards.write_shard(folder, "shard", layout, ((pack, features) for pack in packs))
     source = CacheSource(recipe, spec, prepare(recipe), ends)
     buffers = [np.ones(states.nbytes, np.uint8) for _ in range(PACKS_AHEAD)]
     with (

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.stages import FAILED, PASSED, Record, Runner, Stage
 from draftsmith.engines.guard import GRACE_SECONDS
-from draftsmith.recipe import Algorithm
+from draftsmith.recipe.schema import Algorithm
 
 SPARE_SECONDS = GRACE_SECONDS + 15  # for importing torch before the clock starts, and for ending the stages
 MAX_PRINTED_DETAIL = 400

@@ -9,35 +9,35 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from draftsmith.ops.device import default_device
 from torch import Tensor
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, logged_warnings
 from benchmarks.stages import write_result
 from draftsmith import Recipe, load_draft, train_draft
-from draftsmith.group import Group
-from draftsmith.spec import default_device
-from draftsmith.train.world import choose_device
+from draftsmith.distributed.group import Group
+from draftsmith.distributed.world import choose_device
 
 STEPS, PACKS, DISTINCT_TOKENS = 12, 8, 64
 # These warn when a run steps down to a slower path, or when its planner fails.
-FAULT_LOGGERS = ("draftsmith.preflight", "draftsmith.engines.local", "draftsmith.plan.check")
+FAULT_LOGGERS = ("draftsmith.run.preflight", "draftsmith.features.local", "draftsmith.run.memory_check")
 
 
 class GroupOfOne(Group):
     """Alone, a rank skips its collectives. This one makes them, so its gradients and weights go through."""
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         dist.broadcast(tensor, group=self.handle, group_src=source)
 
-    def start_adding_rows(self, tensor: Tensor) -> list[Any]:
+    def start_reduce_scatter(self, tensor: Tensor) -> list[Any]:
         return [dist.reduce_scatter_tensor(self.own(tensor), tensor, group=self.handle, async_op=True)]
 
-    def share_rows(self, tensor: Tensor) -> None:
+    def all_gather(self, tensor: Tensor) -> None:
         dist.all_gather_into_tensor(tensor, tensor.clone(), group=self.handle)
 
 
@@ -64,7 +64,7 @@ def _run_rank(rank: int, ranks: int, recipe: Recipe, folder: Path) -> None:
     choose_device()
     backends = "cpu:gloo,cuda:nccl" if IS_GPU else "gloo"
     dist.init_process_group(backends, f"file://{folder.resolve()}/store", rank=rank, world_size=ranks)
-    unskipped = patch("draftsmith.train.world.Group", GroupOfOne) if ranks == 1 else nullcontext()
+    unskipped = patch("draftsmith.distributed.world.Group", GroupOfOne) if ranks == 1 else nullcontext()
     with unskipped, logged_warnings(*FAULT_LOGGERS) as problems:
         draft = train_draft(recipe)
     backend = dist.group.WORLD._get_backend(default_device())

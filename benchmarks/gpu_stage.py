@@ -23,16 +23,16 @@ from benchmarks.gpu_run import check_run
 from benchmarks.measuring import IS_GPU, compiled_graphs, logged_warnings
 from benchmarks.stages import wait_for_turn, write_result
 from benchmarks.step import default_job, measure, our_step
-from draftsmith.engines.local import LocalSource
-from draftsmith.engines.source import Request
-from draftsmith.engines.target import Target
-from draftsmith.models.kernel_choice import TITLES
-from draftsmith.preflight import doctor, format_diagnosis
-from draftsmith.recipe import Recipe
-from draftsmith.spec import CaptureSpec
+from draftsmith.distributed.world import World
+from draftsmith.features.local import LocalSource
+from draftsmith.features.source import StatesRequest
+from draftsmith.ops.backend import TITLES
+from draftsmith.recipe.schema import Recipe
+from draftsmith.run.preflight import doctor, format_diagnosis
+from draftsmith.target.info import CaptureSpec
+from draftsmith.target.model import Target
 from draftsmith.train.kernel_check import check_kernels
 from draftsmith.train.trainer import choose_tiling
-from draftsmith.train.world import World
 
 MAX_TARGET_ERROR = 0.06  # of the worst row, in bf16 against float32
 
@@ -64,12 +64,12 @@ def check_target(folder: Path, shape: str, workload: str) -> None:
     model = workloads.random_target(info)
     plain = copy.deepcopy(model).float().model
     plain.config._attn_implementation = "eager"
-    with logged_warnings("draftsmith.engines.local") as problems:
+    with logged_warnings("draftsmith.features.local") as problems:
         source = LocalSource(Target(info, model), CaptureSpec(info, layers))
     random, errors = np.random.default_rng(0), []
     for _ in range(3):  # each has other lengths
         pack = workloads.make_pack(workloads.WORKLOADS[workload], random, info.vocab_size)
-        features = source.request(Request.whole(pack))()
+        features = source.request(StatesRequest.whole(pack))()
         documents = torch.cat([features.aux, features.final], 1).split(pack.lengths.tolist())
         for tokens, ours in zip(pack.split(), documents, strict=True):
             inputs = torch.from_numpy(tokens).to(ours.device, torch.long)[None]

@@ -11,16 +11,17 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
+from draftsmith.ops.device import default_device
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, median_seconds, print_row, start_table
 from draftsmith.data.pack import Pack
-from draftsmith.models import flash, kernels
-from draftsmith.models.compiler import set_compilation
-from draftsmith.models.rounds import choose_anchors
-from draftsmith.spec import TargetInfo, default_device
+from draftsmith.ops import flash, kernels
+from draftsmith.ops.compiler import set_compilation
+from draftsmith.target.info import TargetInfo
+from draftsmith.train.micro_batch import choose_anchors
 
 REPEATS, BLOCK_SLOTS = 20 if IS_GPU else 5, 16
 Works = Iterator[tuple[str, Callable[[], object]]]

@@ -16,15 +16,15 @@ import torch
 from benchmarks import workloads
 from benchmarks.measuring import print_row
 from benchmarks.step import PEER_TERMS, peer_config
-from draftsmith.data.pack import Features
-from draftsmith.group import Group, SequenceGroup
-from draftsmith.models import meter
-from draftsmith.models.algorithms import ALGORITHMS, build_empty
-from draftsmith.models.losses import Objective
-from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
-from draftsmith.models.scoring import Scorer, Totals
-from draftsmith.train.reducer import Reducer
-from draftsmith.train.world import World
+from draftsmith.distributed.group import Group, SequenceGroup
+from draftsmith.distributed.reducer import Reducer
+from draftsmith.distributed.world import World
+from draftsmith.features.source import HiddenStates
+from draftsmith.models.registry import ALGORITHMS, build_empty
+from draftsmith.ops import meter
+from draftsmith.ops.losses import Objective
+from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.scoring import Scorer, Totals
 
 META, MIB = torch.device("meta"), 2**20
 LAYOUTS = [(1, 1), (1, 4), (4, 1), (2, 2)]  # ring, Ulysses
@@ -73,13 +73,13 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
     )
     pack = workloads.make_pack(workload, np.random.default_rng(0))
     anchors = choose_anchors(pack, None if algorithm == "eagle3" else workload.anchors, [0])
-    plan = plan_pack(pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence)
+    plan = make_micro_batch(pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence)
     scorer = Scorer(draft, Objective(PEER_TERMS[algorithm], 0.8), sequence.all)
     aux = torch.empty(len(plan.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
-    final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_width)
+    final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_hidden_size)
     meter.read()
-    with patch("draftsmith.group.dist", counting_collectives(counts)):
-        scorer.score(plan, Features(aux, final if len(final) else None), Totals.zeros(config.depth, META))
+    with patch("draftsmith.distributed.group.dist", counting_collectives(counts)):
+        scorer.score(plan, HiddenStates(aux, final if len(final) else None), Totals.zeros(config.depth, META))
     return counts + Counter(features=aux.nbytes + final.nbytes, work=meter.read())
 
 
@@ -89,10 +89,10 @@ def count_update(algorithm: str, ranks: int) -> int:
         Counter(),
     )
     world = World(shards=group(0, ranks), device=META)
-    with patch("draftsmith.group.dist", counting_collectives(counts)), torch.no_grad():
+    with patch("draftsmith.distributed.group.dist", counting_collectives(counts)), torch.no_grad():
         Reducer(draft, world).finish()
         for weight in draft.parameters():
-            world.shards.share_rows(weight)
+            world.shards.all_gather(weight)
     return counts["weights"]
 
 

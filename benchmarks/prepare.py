@@ -17,7 +17,7 @@ from typing import Any
 
 from draftsmith.data.corpus import prepare
 from draftsmith.data.template import load_tokenizer
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
 
 
 def write_chats(path: Path, count: int, most_turns: int, tokenizer: Any) -> None:

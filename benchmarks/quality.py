@@ -19,32 +19,32 @@ from itertools import chain
 from unittest.mock import patch
 
 import torch
+from draftsmith.ops.device import argmax, default_device
 from safetensors.torch import load_file, save_file
 
 from benchmarks.measuring import IS_GPU, print_row, start_table
 from draftsmith.data.corpus import Corpus, prepare
 from draftsmith.data.template import ChatTemplate, load_template
-from draftsmith.engines.backends import open_source
-from draftsmith.engines.conversation import Conversation, outline
-from draftsmith.engines.generate import generate
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.source import FeatureSource
-from draftsmith.engines.target import Target, load_target
+from draftsmith.distributed.world import World
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.models import start
-from draftsmith.models.algorithms import build
+from draftsmith.features.backends import open_source
+from draftsmith.features.source import FeatureSource
+from draftsmith.models import initialise
 from draftsmith.models.draft import Draft
+from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.models.scoring import Scorer
-from draftsmith.recipe_file import load_recipe
-from draftsmith.spec import CaptureSpec, default_device
-from draftsmith.teacher import argmax
+from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.regenerate.conversation import Conversation, outline
+from draftsmith.run.capture import capture
+from draftsmith.target.generate import generate
+from draftsmith.target.info import CaptureSpec
+from draftsmith.target.model import Target, load_target
+from draftsmith.target.sampling import Sampling
 from draftsmith.train import optimizer
-from draftsmith.train.capture import capture
-from draftsmith.train.describe import Job, describe
 from draftsmith.train.feed import Feed
+from draftsmith.train.job import Job, describe
+from draftsmith.train.scoring import Scorer
 from draftsmith.train.trainer import Trainer
-from draftsmith.train.world import World
 
 TICKS = 1000  # schedules follow the clock in this many parts, so every recipe gets exactly its time
 CURVE_POINTS, VALIDATION_ANCHORS, NEW_TOKENS = 4, 48, 128
@@ -91,7 +91,7 @@ CONTENDERS = {
 def as_a_peer() -> ExitStack:
     """Turns off what recipes cannot: the quiet start, and our changes to Muon."""
     stack = ExitStack()
-    stack.enter_context(patch.object(start, "_quieten"))
+    stack.enter_context(patch.object(initialise, "_zero_init"))
     stack.enter_context(patch.object(optimizer, "muon_momentum", lambda updates: 0.95))
     stack.enter_context(patch.object(optimizer, "GAIN_LR", 1))
     stack.enter_context(patch.object(optimizer, "orthogonalise_for_uneven_inputs", optimizer.orthogonalise))
@@ -103,7 +103,7 @@ def train_for(
 ) -> tuple[dict, Trainer]:
     section, world, (schedule, _) = job.recipe.train, World(), job.schedule(corpus)
     counts = corpus.token_counts(job.config.vocab_size)
-    draft = start.start_draft(
+    draft = initialise.start_draft(
         replace(job.config, depth=depth), source.teacher, lambda: counts, None, section.seed
     )
     if job.config.own_head:

@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.target import load_target
+from draftsmith.evaluate.evaluation import EvalOptions, run_trials, summarise
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions, run_trials, summarise
-from draftsmith.models.formats import load_draft, read_draft
-from draftsmith.recipe import TargetSection
+from draftsmith.formats import load_draft, read_draft
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.model import load_target
 
 ROOT = Path(__file__).parent.parent
 

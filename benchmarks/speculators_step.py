@@ -8,7 +8,7 @@ from transformers import LlamaConfig, Qwen3Config
 
 from benchmarks import workloads
 from draftsmith.models.config import DraftConfig
-from draftsmith.spec import TargetInfo
+from draftsmith.target.info import TargetInfo
 
 LOSSES = {"eagle3": "kl_div", "dflash": "ce", "dflash2": "ce", "dspark": '{"ce": 0.1, "tv": 0.9}'}
 CLASSES = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
@@ -72,7 +72,7 @@ def _build(config: DraftConfig, attention: str) -> torch.nn.Module:
     is_eagle3 = config.algorithm == "eagle3"
     decoder = (LlamaConfig if is_eagle3 else Qwen3Config)(
         num_hidden_layers=config.layers,
-        hidden_size=config.width,
+        hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         num_attention_heads=config.heads,
         num_key_value_heads=config.kv_heads,

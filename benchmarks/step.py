@@ -16,24 +16,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from draftsmith.ops.device import default_device
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_table
 from benchmarks.speculators_step import speculators_step
-from draftsmith.data.pack import Features
-from draftsmith.engines.cpu import keep_freed_memory
-from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.distributed.world import World
+from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
+from draftsmith.models.initialise import start_draft
+from draftsmith.models.registry import ALGORITHMS
 from draftsmith.models.resolve import resolve_config, resolve_objective
-from draftsmith.models.rounds import choose_anchors, plan_pack
-from draftsmith.models.start import start_draft
-from draftsmith.recipe import Recipe
-from draftsmith.spec import TargetInfo, default_device
-from draftsmith.teacher import Teacher
-from draftsmith.train.describe import Job
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.cpu import keep_freed_memory
+from draftsmith.target.info import TargetInfo
+from draftsmith.target.teacher import Teacher
 from draftsmith.train.feed import Batch
+from draftsmith.train.job import Job
+from draftsmith.train.micro_batch import choose_anchors, make_micro_batch
 from draftsmith.train.trainer import Trainer
-from draftsmith.train.world import World
 
 Step = Callable[[], dict[str, Any]]  # trains once, and returns its metrics, with the `tokens` it took
 PEER_TERMS = {
@@ -80,7 +81,9 @@ def train_options(arguments: list[str]) -> dict[str, str]:
 
 def make_trainer(job: Job) -> Trainer:
     config, info, recipe = job.config, job.target, job.recipe
-    tables = torch.randn(2, info.vocab_size, info.width, dtype=info.dtype, device=default_device()).mul_(0.02)
+    tables = torch.randn(
+        2, info.vocab_size, info.hidden_size, dtype=info.dtype, device=default_device()
+    ).mul_(0.02)
     draft = start_draft(config, Teacher(*tables), lambda: np.zeros(info.vocab_size), None, seed=0)
     if config.own_head:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
@@ -97,9 +100,9 @@ def our_step(job: Job, workload: workloads.Workload) -> Step:
 
     def batch(pack: workloads.Pack, is_last: bool) -> Batch:
         anchors = choose_anchors(pack, trainer.tiling.anchors, [0])
-        plan = plan_pack(pack, anchors, trainer.tiling, world.device, world.sequence)
+        plan = make_micro_batch(pack, anchors, trainer.tiling, world.device, world.sequence)
         final = states.final[: len(plan.final_rows)] if trainer.scorer.needs_teacher else None
-        return Batch(plan, lambda: Features(states.aux[: len(plan.aux_rows)], final), is_last)
+        return Batch(plan, lambda: HiddenStates(states.aux[: len(plan.aux_rows)], final), is_last)
 
     def step() -> dict[str, Any]:
         count = max(step_tokens // workload.pack_tokens, 1)

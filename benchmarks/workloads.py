@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from draftsmith.ops.device import default_device
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
-from draftsmith.data.pack import Features, Pack
-from draftsmith.data.schedule import LEAST_STEP_TOKENS, MOST_STEP_TOKENS
-from draftsmith.spec import TargetInfo, default_device
+from draftsmith.data.pack import Pack
+from draftsmith.data.schedule import MAX_STEP_TOKENS, MIN_STEP_TOKENS
+from draftsmith.features.source import HiddenStates
+from draftsmith.target.info import TargetInfo
 from tests import tiny
 
 DRAFT_VOCAB = 32000  # Eagle3's. Block drafts use the whole vocabulary.
@@ -31,7 +33,7 @@ class Workload:
     turns: list[tuple[int, int]]  # prompt and answer tokens
     anchors: int  # per document, for block drafts beside a peer
     is_ragged: bool = False  # each document's turns are scaled at random
-    tokens_per_step: int = MOST_STEP_TOKENS  # under the default recipe, which goes by the corpus's size
+    tokens_per_step: int = MAX_STEP_TOKENS  # under the default recipe, which goes by the corpus's size
 
     @property
     def pack_tokens(self) -> int:
@@ -43,8 +45,8 @@ WORKLOADS = {
     "agent": Workload(4, 1, [(3072, 1024)] * 4, 1024),
     "ragged": Workload(4, 4, [(256, 640), (384, 768)], 512, is_ragged=True),
     "long": Workload(1, 1, [(3072, 1024)] * 32, 8192),
-    "small": Workload(1, 2, [(64, 160), (96, 192)], 64, tokens_per_step=LEAST_STEP_TOKENS),
-    "short": Workload(1, 8, [(96, 32)], 32, is_ragged=True, tokens_per_step=LEAST_STEP_TOKENS),
+    "small": Workload(1, 2, [(64, 160), (96, 192)], 64, tokens_per_step=MIN_STEP_TOKENS),
+    "short": Workload(1, 8, [(96, 32)], 32, is_ragged=True, tokens_per_step=MIN_STEP_TOKENS),
     "tiny": Workload(1, 2, [(24, 8)], 8, is_ragged=True, tokens_per_step=128),
 }
 
@@ -86,6 +88,8 @@ def make_pack(workload: Workload, random: np.random.Generator, vocab_size: int =
     return Pack.of(range(len(masks)), tokens, masks)
 
 
-def make_features(rows: int, layers: int, info: TargetInfo, device: torch.device) -> Features:
-    aux, final = (torch.randn(rows, n * info.width, dtype=info.dtype, device=device) for n in (layers, 1))
-    return Features(aux, final)
+def make_features(rows: int, layers: int, info: TargetInfo, device: torch.device) -> HiddenStates:
+    aux, final = (
+        torch.randn(rows, n * info.hidden_size, dtype=info.dtype, device=device) for n in (layers, 1)
+    )
+    return HiddenStates(aux, final)

@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from draftsmith.api import Answer, Decoder, estimate, load_draft, train_draft
     from draftsmith.errors import UserError
     from draftsmith.examples import copy_examples
-    from draftsmith.recipe import Recipe
-    from draftsmith.recipe_file import load_recipe
+    from draftsmith.recipe.schema import Recipe
+    from draftsmith.recipe.yaml_file import load_recipe
 
 __all__ = [
     "Answer",
@@ -22,8 +22,8 @@ __all__ = [
     "train_draft",
 ]
 _MODULES = {
-    "Recipe": "recipe",
-    "load_recipe": "recipe_file",
+    "Recipe": "recipe.schema",
+    "load_recipe": "recipe.yaml_file",
     "UserError": "errors",
     "copy_examples": "examples",
 }

@@ -6,20 +6,20 @@ from typing import Any
 
 from draftsmith.data.rows import UnusableRow
 from draftsmith.data.template import ChatTemplate, load_template
-from draftsmith.engines.conversation import parse_chat
-from draftsmith.engines.target import Target
 from draftsmith.errors import UserError
-from draftsmith.evaluate.files import load_models
+from draftsmith.evaluate.evaluation import EvalOptions, decode_prompt, evaluate
+from draftsmith.evaluate.loading import load_models
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions, decode_prompt, evaluate
+from draftsmith.formats import read_draft
 from draftsmith.models.draft import Draft
-from draftsmith.models.formats import read_draft
+from draftsmith.plan.estimate import make_plan
 from draftsmith.plan.machine import Machine
-from draftsmith.plan.report import make_plan
-from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.recipe_file import section_from_options
-from draftsmith.run import train
-from draftsmith.spec import read_target
+from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.recipe.yaml_file import section_from_options
+from draftsmith.regenerate.conversation import parse_chat
+from draftsmith.run.pipeline import train
+from draftsmith.target.info import read_target
+from draftsmith.target.model import Target
 
 
 def estimate(recipe: Recipe, gpus: int | None = None, gpu_memory: float | None = None) -> dict[str, Any]:

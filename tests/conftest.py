@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.train.helpers import write_recipe
+from tests.runs import write_recipe
 
 
 def pytest_collection_modifyitems(items):

@@ -11,14 +11,14 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import draftsmith
-from draftsmith.evaluate.files import evaluate_files
+from draftsmith.engines.support import serve_commands
+from draftsmith.evaluate.evaluation import EvalOptions
+from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions
-from draftsmith.models.formats import serve_commands
 from draftsmith.report import default_folder, save_result
 from tests.report.pages import Page
+from tests.runs import write_chats, write_recipe
 from tests.target.helpers import reference_answer
-from tests.train.helpers import write_chats, write_recipe
 
 ROOT = Path(__file__).parent.parent
 

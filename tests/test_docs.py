@@ -13,8 +13,8 @@ import yaml
 from typer.main import get_command
 
 from draftsmith.cli import app, main
-from draftsmith.recipe import Section, recipe_keys
-from draftsmith.recipe_file import load_recipe
+from draftsmith.recipe.schema import Section, recipe_keys
+from draftsmith.recipe.yaml_file import load_recipe
 from tests.bench.server import FaultyServer
 
 ROOT = Path(__file__).parent.parent

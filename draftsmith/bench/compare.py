@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from draftsmith.bench.replay import Pass
-from draftsmith.engines.generate import Request
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.sizes import describe_size, host_memory
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
-from draftsmith.evaluate.files import load_models
-from draftsmith.models.formats import Checkpoint
+from draftsmith.evaluate.loading import load_models
+from draftsmith.formats import Checkpoint
+from draftsmith.host import format_size, host_memory
+from draftsmith.ops.device import default_device
 from draftsmith.plan.target import EmptyTarget
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import default_device, read_target
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.info import read_target
+from draftsmith.target.sampling import Sampling
 
 TOLERANCE = 0.05  # of the acceptance length; for rounding that changes a draft's guess
-LEAST_AGREEMENT = 0.9  # share of served tokens that are our target's first choice
+MIN_AGREEMENT = 0.9  # share of served tokens that are our target's first choice
 
 
 class _Follower(Verifier):
@@ -39,7 +40,7 @@ class _Follower(Verifier):
 
 
 def compare(
-    section: TargetSection, checkpoint: Checkpoint, requests: Sequence[Request], served: Pass
+    section: TargetSection, checkpoint: Checkpoint, requests: Sequence[GenerationRequest], served: Pass
 ) -> dict[str, Any]:
     """Draft along the greedy answers of `served` here, with as many tokens a round."""
     assert served.acceptance
@@ -47,7 +48,7 @@ def compare(
     weights = EmptyTarget(section, info, device.type == "cuda").whole.total
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory()
     if weights > 0.9 * free:
-        raise UserError(f"The target's {describe_size(weights)} do not fit in one process here.")
+        raise UserError(f"The target's {format_size(weights)} do not fit in one process here.")
     target, draft = load_models(section, replace(checkpoint, config=replace(checkpoint.config, depth=depth)))
     accepted, agreed = [], 0
     for request, answer in zip(requests, served.answers, strict=True):
@@ -65,7 +66,7 @@ def compare(
 
 def differences(comparison: dict[str, Any]) -> list[str]:
     served, ours, agreement = (comparison[key] for key in ("served", "ours", "agreement"))
-    if agreement < LEAST_AGREEMENT:
+    if agreement < MIN_AGREEMENT:
         return [
             f"Only {agreement:.0%} of the served greedy tokens are the target's first choice here. The "
             "server runs other weights, or quantises them heavily."

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from draftsmith.errors import UserError
 from draftsmith.evaluate.options import AnswerOptions
-from draftsmith.recipe import EngineSection, Recipe
+from draftsmith.recipe.schema import EngineSection, Recipe
 
 ENGINES = ("vllm", "sglang")
 USUAL_REQUESTS, WAVES = 32, 4  # a pass has at least this many requests, and this many for each client

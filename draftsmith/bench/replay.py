@@ -9,12 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from draftsmith.bench import counters
 from draftsmith.data.template import ChatTemplate
-from draftsmith.engines.generate import Request
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.serving.client import Reply, Server, completion
-from draftsmith.engines.serving.dispatch import dispatch
+from draftsmith.engines import counters
+from draftsmith.engines.client import Reply, Server, completion
+from draftsmith.engines.dispatch import dispatch
+from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Pass:
 
 def replay(
     server: Server,
-    requests: Sequence[Request],
+    requests: Sequence[GenerationRequest],
     count: int,
     concurrency: int,
     sampling: Sampling,

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from draftsmith.bench.replay import Pass
-from draftsmith.engines.generate import Request
 from draftsmith.errors import printable
 from draftsmith.report.verdict import outcome
+from draftsmith.target.generate import GenerationRequest
 
 MAX_PAST_THE_END = 0.1  # share of a pass's tokens
 NOISE = 1.1
@@ -27,7 +27,7 @@ class Timing:
 
 
 def summarise(
-    timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Collection[int]
+    timings: Sequence[Timing], requests: Sequence[GenerationRequest], stop_ids: Collection[int]
 ) -> dict[str, Any]:
     baselines = {timing.concurrency: timing.timed for timing in timings if timing.draft_tokens == 0}
     runs = [_run(timing, baselines[timing.concurrency]) for timing in timings]
@@ -59,7 +59,9 @@ def _run(timing: Timing, baseline: Pass) -> dict[str, Any]:
     }
 
 
-def _doubts(timings: Sequence[Timing], requests: Sequence[Request], stop_ids: Collection[int]) -> list[str]:
+def _doubts(
+    timings: Sequence[Timing], requests: Sequence[GenerationRequest], stop_ids: Collection[int]
+) -> list[str]:
     def past_the_end(answer: list[int]) -> int:
         return next((len(answer) - end for end, token in enumerate(answer, 1) if token in stop_ids), 0)
 

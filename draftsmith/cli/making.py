@@ -28,10 +28,10 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) 
 def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Train a draft, or resume, and export it ready to serve."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith import run
-    from draftsmith.recipe_file import RUN_RECIPE
+    from draftsmith.recipe.yaml_file import RUN_RECIPE
+    from draftsmith.run import pipeline
 
-    own_recipe = shlex.quote(str(run.train(loaded).with_name(RUN_RECIPE)))  # it has the overrides too
+    own_recipe = shlex.quote(str(pipeline.train(loaded).with_name(RUN_RECIPE)))  # it has the overrides too
     logger.info("To measure acceptance here: draftsmith eval %s", own_recipe)
     logger.info("To measure the speed-up in vLLM or SGLang: draftsmith bench %s", own_recipe)
 
@@ -51,19 +51,19 @@ def plan(
     for name, value in (("--gpu-memory", gpu_memory), ("--tflops", tflops)):
         if value is not None and not 0.001 <= value <= 1e6:
             raise UserError(f"{name} must lie between 0.001 and 1,000,000, not {value}.")
-    from draftsmith.plan import machine, report, show
+    from draftsmith.plan import estimate, machine, text
 
-    result = report.make_plan(loaded, machine.Machine.given(gpus, gpu_memory), tflops)
+    result = estimate.make_plan(loaded, machine.Machine.given(gpus, gpu_memory), tflops)
     if as_json:
         print_json(result)
     else:
-        print(printable(show.format_plan(result)))
+        print(printable(text.format_plan(result)))
 
 
 def doctor(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Run the start-up checks alone, and print what a bug report needs."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith import preflight
+    from draftsmith.run import preflight
 
     diagnosis = preflight.doctor(loaded)
     is_first = os.environ.get("RANK", "0") == "0"
@@ -105,7 +105,7 @@ def prepare(
 def regenerate(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Replace the data's answers with the target's own."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith.engines import regenerate as regeneration
+    from draftsmith.regenerate import regeneration as regeneration
 
     summary = regeneration.regenerate(loaded)
     if as_json:
@@ -123,7 +123,7 @@ def capture(
 ) -> None:
     """Write the target's hidden states to a cache, or serve them to trainers."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith.train import capture as capturing
+    from draftsmith.run import capture as capturing
 
     (capturing.serve if serve else capturing.capture)(loaded)
 
@@ -135,9 +135,10 @@ def convert(
     trust_remote_code: TrustCode = False,
 ) -> None:
     """Rewrite a draft in the layout that vLLM and SGLang both load."""
-    from draftsmith.models import advice, formats
-    from draftsmith.recipe import TargetSection
-    from draftsmith.spec import read_target
+    from draftsmith import formats
+    from draftsmith.engines import advice
+    from draftsmith.recipe.schema import TargetSection
+    from draftsmith.target.info import read_target
 
     section = TargetSection(model=target, trust_remote_code=trust_remote_code)
     config, info = formats.convert(source, out, section), read_target(section)

@@ -57,12 +57,12 @@ def evaluate(
 ) -> None:
     """Decode with a draft: acceptance length, acceptance by position and speed-up."""
     loaded = read_recipe(recipe, overrides) if recipe else None
-    from draftsmith.evaluate import files, run
+    from draftsmith.evaluate import evaluation, loading
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
-    from draftsmith.recipe_file import section_from_options
+    from draftsmith.recipe.yaml_file import section_from_options
 
     options = section_from_options(
-        run.EvalOptions,
+        evaluation.EvalOptions,
         max_new_tokens=max_new_tokens,
         seed=seed,
         sample_drafts=sample_drafts,
@@ -77,10 +77,10 @@ def evaluate(
     folder = _report_folder(out, subject.draft, "eval")
     warn_of_trained_prompts(subject)
     template = subject.chat_template, subject.template_options
-    result = files.evaluate_files(
+    result = loading.evaluate_files(
         subject.target, subject.draft, subject.prompts, options, limit, depth, *template
     )
-    _publish(result, print_json if as_json else run.print_result, folder, "eval")
+    _publish(result, print_json if as_json else evaluation.print_result, folder, "eval")
 
 
 def bench(
@@ -126,12 +126,12 @@ def bench(
     """Time vLLM or SGLang with and without a draft, at several loads."""
     loaded = read_recipe(recipe, overrides) if recipe else None
     from draftsmith.bench.options import BenchOptions, choose_servers
-    from draftsmith.recipe_file import section_from_options
+    from draftsmith.recipe.yaml_file import section_from_options
 
     section, urls = choose_servers(
         loaded, engine, python, engine_args, tensor_parallel, draft_tokens, url, baseline_url, served_model
     )
-    from draftsmith.bench import run, summary
+    from draftsmith.bench import benchmark, summary
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
 
     options = section_from_options(
@@ -148,7 +148,7 @@ def bench(
     )
     folder = _report_folder(out, subject.draft or str(url), "bench")
     warn_of_trained_prompts(subject)
-    result = run.bench(subject, options, section, folder / "logs", urls)
+    result = evaluation.bench(subject, options, section, folder / "logs", urls)
     _publish(result, print_json if as_json else summary.print_result, folder, "bench")
 
 

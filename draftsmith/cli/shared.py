@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from draftsmith.recipe import Recipe
+    from draftsmith.recipe.schema import Recipe
 
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, such as train.lr=1e-4.")
@@ -17,7 +17,7 @@ TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code t
 
 
 def read_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
-    from draftsmith.recipe_file import load_recipe
+    from draftsmith.recipe.yaml_file import load_recipe
 
     return load_recipe(path, overrides or ())
 

@@ -22,7 +22,7 @@ from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.errors import UserError
-from draftsmith.recipe import DataSection
+from draftsmith.recipe.schema import DataSection
 
 VERSION = 1
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.02, 256

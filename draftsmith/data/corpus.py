@@ -13,6 +13,7 @@ import numpy as np
 from filelock import FileLock
 from safetensors import SafetensorError
 
+from draftsmith.atomic import replacing
 from draftsmith.data.build import VERSION, build
 from draftsmith.data.held_out import checkpoint_shards, run_fingerprint
 from draftsmith.data.pack import Pack
@@ -22,8 +23,7 @@ from draftsmith.data.split import TABLE, Split, recover_table, source_rows, writ
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
-from draftsmith.files import replacing
-from draftsmith.recipe import DataSection, Recipe
+from draftsmith.recipe.schema import DataSection, Recipe
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from draftsmith.atomic import replacing, write_whole
 from draftsmith.data.copies import is_among, turn_keys
 from draftsmith.data.rows import Chat
 from draftsmith.errors import UserError
-from draftsmith.files import replacing, write_whole
 
 if TYPE_CHECKING:
     from draftsmith.data.corpus import Corpus

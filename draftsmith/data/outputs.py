@@ -8,8 +8,8 @@ import os
 import re
 from pathlib import Path
 
-from draftsmith.files import starts_with
-from draftsmith.recipe_file import is_run
+from draftsmith.atomic import starts_with
+from draftsmith.recipe.yaml_file import is_run
 
 HASH = "[0-9a-f]{16}"
 # Matched at the end of a path.

@@ -42,7 +42,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class Features:
+class HiddenStates:
     """The target's states at the rows asked for. Row t belongs to token t: nothing is shifted."""
 
     aux: Tensor  # [rows, aux layers * width], shallowest first

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from draftsmith.data.sources import Row
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
 
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, pickle.UnpicklingError, SafetensorError)
 
@@ -136,7 +136,10 @@ class DeepSpec(PeerCache):
             raise UserError(
                 f"{folder / 'manifest.json'} has version {manifest['version']}, not {self.VERSION}."
             )
-        self.width, self.index = manifest["hidden_size"], np.fromfile(folder / "samples.idx", self.RECORD)
+        self.hidden_size, self.index = (
+            manifest["hidden_size"],
+            np.fromfile(folder / "samples.idx", self.RECORD),
+        )
         if len(self.index) != manifest["num_samples"]:
             raise UserError(
                 f"{folder / 'samples.idx'} lists {len(self.index)} of {manifest['num_samples']} samples."
@@ -159,7 +162,10 @@ class DeepSpec(PeerCache):
             )
             return values.view(rows, width)
 
-        aux, final = field(3, torch.bfloat16, self._layers * self.width), field(4, torch.bfloat16, self.width)
+        aux, final = (
+            field(3, torch.bfloat16, self._layers * self.hidden_size),
+            field(4, torch.bfloat16, self.hidden_size),
+        )
         return Stored(path, field(0, torch.int32)[:, 0], field(2, torch.uint8)[:, 0], aux, final)
 
 

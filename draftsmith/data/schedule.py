@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-LEAST_STEP_TOKENS, MOST_STEP_TOKENS, WANTED_STEPS_PER_EPOCH = 2048, 65536, 512
+MIN_STEP_TOKENS, MAX_STEP_TOKENS, WANTED_STEPS_PER_EPOCH = 2048, 65536, 512
 
 
 class Schedule:
@@ -18,7 +18,7 @@ class Schedule:
         self.samples, self.lengths, self.seed = samples, lengths, seed
         self.tokens = int(lengths[samples].sum())
         fitting = 1 << (self.tokens // WANTED_STEPS_PER_EPOCH).bit_length()
-        self.tokens_per_step = tokens_per_step or min(max(fitting, LEAST_STEP_TOKENS), MOST_STEP_TOKENS)
+        self.tokens_per_step = tokens_per_step or min(max(fitting, MIN_STEP_TOKENS), MAX_STEP_TOKENS)
         self.steps_per_epoch = min(max(round(self.tokens / self.tokens_per_step), 1), len(samples))
         self._cut = lru_cache(maxsize=1)(self._cut_epoch)
 

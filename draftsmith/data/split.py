@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from draftsmith.atomic import replacing, write_whole
 from draftsmith.data.copies import RowTable, turn_keys
 from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.sources import Row, read_rows
@@ -20,8 +21,7 @@ from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import decoded
 from draftsmith.errors import UserError
-from draftsmith.files import replacing, write_whole
-from draftsmith.recipe import DataSection
+from draftsmith.recipe.schema import DataSection
 
 VERSION = 1
 TABLE, CHATS = "split.safetensors", "held-out.jsonl"

@@ -17,8 +17,8 @@ from draftsmith.data.answers import Renderer
 from draftsmith.data.rows import Chat
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import target_config
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import target_config
 
 logger = logging.getLogger(__name__)
 

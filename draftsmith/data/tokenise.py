@@ -21,8 +21,8 @@ from draftsmith.data.sources import Row
 from draftsmith.data.template import Sample, load_template
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
-from draftsmith.spec import longest_sample, read_target
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.info import longest_sample, read_target
 
 BATCH_ROWS = 64
 MAX_WORKERS = 16

@@ -1,1 +1,1 @@
-"""The target model: its hidden states, and its own answers."""
+"""An adapter for each engine, child processes, and the HTTP client."""

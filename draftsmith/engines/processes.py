@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection
+from draftsmith.recipe.schema import EngineSection
 from draftsmith.redaction import redact
 
 LOOPBACK = "127.0.0.1"

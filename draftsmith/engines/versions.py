@@ -5,8 +5,8 @@ import subprocess
 
 from packaging.version import InvalidVersion, Version
 
+from draftsmith.engines.support import ENGINE_NAMES
 from draftsmith.errors import UserError
-from draftsmith.models.formats.serving import ENGINE_NAMES
 
 # vLLM lays its captured states out as the connector reads them from 0.29, and relays them in a pipeline
 # from 0.30. SGLang gained --enable-return-aux-hidden-states in 0.5.23.

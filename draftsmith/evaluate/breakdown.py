@@ -11,10 +11,10 @@ import regex
 from draftsmith.data.template import ChatTemplate
 from draftsmith.evaluate.decode import Decoded
 
-MOST_CATEGORIES = 20
+MAX_CATEGORIES = 20
 LONGEST_NAME = 80
 SHORTEST_CONTEXT = 128  # the end of the first range; each later one doubles
-LONG_CONTEXT, LEAST_ROUNDS, LEAST_KEPT_SHARE = 1024, 50, 0.75
+LONG_CONTEXT, MIN_ROUNDS, MIN_KEPT_SHARE = 1024, 50, 0.75
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARACTERS = 256, 600
 
 Group = dict[str, Any]
@@ -34,12 +34,12 @@ class Trial:
 
 
 def by_category(trials: Sequence[Trial]) -> list[Group]:
-    """Best first. Past MOST_CATEGORIES, those with the fewest rounds are pooled at the end."""
+    """Best first. Past MAX_CATEGORIES, those with the fewest rounds are pooled at the end."""
     accepted: dict[str, list[int]] = defaultdict(list)
     for trial in trials:
         accepted[trial.category] += trial.speculative.accepted
     names = sorted((name for name in accepted if accepted[name]), key=lambda name: -len(accepted[name]))
-    shown = len(names) if len(names) <= MOST_CATEGORIES else MOST_CATEGORIES - 1
+    shown = len(names) if len(names) <= MAX_CATEGORIES else MAX_CATEGORIES - 1
     groups = [_group(_cut(name, LONGEST_NAME), accepted[name]) for name in names[:shown]]
     groups.sort(key=lambda group: -group["acceptance_length"])
     if rest := names[shown:]:
@@ -65,10 +65,10 @@ def context_warnings(groups: list[Group]) -> list[str]:
     """A draft that was trained on short samples can fail on long ones."""
     for index, group in enumerate(groups):
         rounds = [shorter["rounds"] for shorter in groups[:index]]
-        if group["up_to"] <= LONG_CONTEXT or min(sum(rounds), group["rounds"]) < LEAST_ROUNDS:
+        if group["up_to"] <= LONG_CONTEXT or min(sum(rounds), group["rounds"]) < MIN_ROUNDS:
             continue
         short = fmean([shorter["acceptance_length"] for shorter in groups[:index]], rounds)
-        if group["acceptance_length"] - 1 < LEAST_KEPT_SHARE * (short - 1):
+        if group["acceptance_length"] - 1 < MIN_KEPT_SHARE * (short - 1):
             return [
                 f"Acceptance length falls from {short:.2f} to {group['acceptance_length']:.2f} in contexts "
                 f"over {group['up_to'] // 2:,} tokens. Train on chats that long, and raise data.max_length "

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from draftsmith.engines.sampling import Sampling, sample
-from draftsmith.engines.target import Target
 from draftsmith.errors import UserError
-from draftsmith.teacher import argmax
+from draftsmith.ops.device import argmax
+from draftsmith.target.model import Target
+from draftsmith.target.sampling import Sampling, sample
 
 
 class Proposer(Protocol):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from draftsmith.recipe import Section
+from draftsmith.recipe.schema import Section
 
 
 class AnswerOptions(Section):

@@ -8,8 +8,8 @@ from pathlib import Path
 from draftsmith.data.rows import Chat, UnusableRow
 from draftsmith.data.sources import Row, read_rows
 from draftsmith.data.unusable import Reasons
-from draftsmith.engines.conversation import parse_chat
 from draftsmith.errors import UserError
+from draftsmith.regenerate.conversation import parse_chat
 
 logger = logging.getLogger(__name__)
 

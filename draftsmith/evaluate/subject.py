@@ -11,11 +11,11 @@ from draftsmith.data import held_out
 from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.data.unusable import UnusableRow
-from draftsmith.engines.conversation import parse_chat
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.recipe_file import parse_mapping, read_run_recipe, section_from_options
-from draftsmith.report.files import default_folder, writing
+from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.recipe.yaml_file import parse_mapping, read_run_recipe, section_from_options
+from draftsmith.regenerate.conversation import parse_chat
+from draftsmith.report.results import default_folder, writing
 
 MAX_CHECKED_PROMPTS = 10_000
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from draftsmith.recipe import Algorithm
+from draftsmith.recipe.schema import Algorithm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +12,7 @@ class DraftConfig:
     depth: int  # tokens drafted per round
 
     target_layers: int
-    target_width: int
+    target_hidden_size: int
     aux_layers: tuple[int, ...]  # boundaries: b is the state entering the target's layer b
     vocab_size: int  # the target's, padding included
     draft_vocab_size: int

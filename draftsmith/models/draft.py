@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.attention import Places
-from draftsmith.models.compiler import widen
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.layers import RMSNorm
-from draftsmith.models.linear import Linear, project
-from draftsmith.models.losses import Scores
+from draftsmith.models.linear import Linear
 from draftsmith.models.rotary import Rotary
-from draftsmith.models.rounds import Tile
-from draftsmith.recipe import LossTerm, Weighting
-from draftsmith.teacher import Teacher
+from draftsmith.ops.attention import QueryRanges
+from draftsmith.ops.device import upcast
+from draftsmith.ops.losses import Scores
+from draftsmith.ops.matmul import project
+from draftsmith.recipe.schema import LossTerm, Weighting
+from draftsmith.target.teacher import Teacher
+from draftsmith.train.micro_batch import Tile
 
 Draw = Callable[[Tensor], Tensor]  # logits over the target's vocabulary -> the drafted token
 
@@ -52,17 +53,17 @@ class Draft(nn.Module, ABC):
     def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
         super().__init__()
         self.config, self.teacher, self.rotary = config, teacher, Rotary(config)
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self._borrowed_head = teacher.head.detach()
         if config.own_embedding:
-            self.embed_tokens = nn.Embedding(config.vocab_size, config.width).requires_grad_(False)
+            self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size).requires_grad_(False)
         if config.own_head:
-            self.lm_head = Linear(config.width, config.draft_vocab_size)
+            self.lm_head = Linear(config.hidden_size, config.draft_vocab_size)
         if config.is_pruned:
             self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
 
     @abstractmethod
-    def encode(self, aux: Tensor, next_tokens: Tensor, places: Places, past: Context | None) -> Context:
+    def encode(self, aux: Tensor, next_tokens: Tensor, places: QueryRanges, past: Context | None) -> Context:
         """The context of `past` and these rows. Each row's place stops just after it."""
 
     @abstractmethod
@@ -111,15 +112,15 @@ class Draft(nn.Module, ABC):
         """Decoding: add the rows that the target has just verified."""
         known = len(context.layers[0][0]) if context else 0
         stops = known + 1 + np.arange(len(aux))
-        places = Places(np.zeros_like(stops), stops, known + len(aux), aux.device)
+        places = QueryRanges(np.zeros_like(stops), stops, known + len(aux), aux.device)
         return self.encode(aux.to(self.norm.weight.dtype), next_tokens, places, context)
 
-    def _next_place(self, context: Context) -> Places:
+    def _next_place(self, context: Context) -> QueryRanges:
         keys = context.layers[0][0]
-        return Places(np.array([0]), np.array([len(keys)]), len(keys), keys.device)
+        return QueryRanges(np.array([0]), np.array([len(keys)]), len(keys), keys.device)
 
     def _over_target_ids(self, logits: Tensor) -> Tensor:
-        logits, kept = widen(logits), self.kept_ids
+        logits, kept = upcast(logits), self.kept_ids
         if kept is None:
             return logits
         spread = logits.new_full((*logits.shape[:-1], self.config.vocab_size), -torch.inf)
@@ -127,7 +128,7 @@ class Draft(nn.Module, ABC):
 
 
 def append_keys(
-    past: Context | None, layer: int, heads: dict[str, Tensor], places: Places
+    past: Context | None, layer: int, heads: dict[str, Tensor], places: QueryRanges
 ) -> tuple[Tensor, Tensor]:
     if past is None:
         return places.share(heads["k"], heads["v"])

@@ -3,15 +3,17 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.models.compiler import compiled, widen
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.linear import ALL, Linear, project
+from draftsmith.models.linear import Linear
 from draftsmith.models.rotary import rotate
+from draftsmith.ops.compiler import compiled
+from draftsmith.ops.device import upcast
+from draftsmith.ops.matmul import ALL, project
 
 
 @compiled
 def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = widen(states)
+    wide = upcast(states)
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)
 
 
@@ -37,9 +39,9 @@ class RMSNorm(nn.RMSNorm):
 class MLP(nn.Module):
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.gate_proj = Linear(config.width, config.intermediate_size)
-        self.up_proj = Linear(config.width, config.intermediate_size)
-        self.down_proj = Linear(config.intermediate_size, config.width)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size)
 
     def forward(self, states: Tensor) -> Tensor:
         return self.down_proj(_swiglu(*project(states, [self.gate_proj.weight, self.up_proj.weight])))
@@ -55,7 +57,7 @@ class AttentionWeights(nn.Module):
         self.q_proj = Linear(inputs, queries, config.attention_bias)
         self.k_proj = Linear(inputs, keys, config.attention_bias)
         self.v_proj = Linear(inputs, keys, config.attention_bias)
-        self.o_proj = Linear(queries, config.width, config.attention_bias)
+        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
@@ -80,7 +82,7 @@ class AttentionWeights(nn.Module):
 class DecoderLayer(nn.Module):
     def __init__(self, config: DraftConfig, attention_inputs: int) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = AttentionWeights(config, attention_inputs)
-        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = MLP(config)

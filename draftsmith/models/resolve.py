@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from draftsmith.errors import UserError
-from draftsmith.models.algorithms import ALGORITHMS
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.losses import Objective
+from draftsmith.models.registry import ALGORITHMS
 from draftsmith.models.rotary import ROPE_TYPES
-from draftsmith.recipe import Algorithm, DraftSection, LossSection
-from draftsmith.spec import TargetInfo
+from draftsmith.ops.losses import Objective
+from draftsmith.recipe.schema import Algorithm, DraftSection, LossSection
+from draftsmith.target.info import TargetInfo
 
 _SHAPE_KEYS = ("intermediate_size", "heads", "kv_heads", "head_dim")
 _OPTIONS = frozenset().union(*(algorithm.defaults.options for algorithm in ALGORITHMS.values()))
@@ -69,7 +69,7 @@ def default_aux_layers(algorithm: Algorithm, target_layers: int, count: int | No
 
 def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tokenizer: Any) -> DraftConfig:
     """A dense decoder like the target's, without its experts, latent or linear attention."""
-    defaults, source, width = ALGORITHMS[algorithm].defaults, target.config, target.width
+    defaults, source, width = ALGORITHMS[algorithm].defaults, target.config, target.hidden_size
     layers = section.layers or defaults.layers
     heads = getattr(source, "num_attention_heads", 0)
     kv_heads = getattr(source, "num_key_value_heads", None) or heads
@@ -90,7 +90,7 @@ def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tok
         algorithm=algorithm,
         depth=defaults.depth,
         target_layers=target.layers,
-        target_width=width,
+        target_hidden_size=width,
         aux_layers=default_aux_layers(algorithm, target.layers, layers if has_mask else None),
         vocab_size=target.vocab_size,
         draft_vocab_size=min(defaults.vocab_size or target.vocab_size, target.vocab_size),
@@ -148,7 +148,7 @@ def check_config(config: DraftConfig) -> None:
         ),
         "dflash2 needs the whole vocabulary; remove draft.vocab_size": not (is_dflash2 and config.is_pruned),
         f"dflash2 needs a width that is a multiple of {config.conv_group_size}; use dflash": (
-            not is_dflash2 or config.width % config.conv_group_size == 0
+            not is_dflash2 or config.hidden_size % config.conv_group_size == 0
         ),
     }
     for rule, holds in rules.items():

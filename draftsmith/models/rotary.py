@@ -6,8 +6,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from draftsmith.errors import UserError
-from draftsmith.models.compiler import compiled, widen
 from draftsmith.models.config import DraftConfig
+from draftsmith.ops.compiler import compiled
+from draftsmith.ops.device import upcast
 
 # The other variants change with the length of the input, and each engine does that its own way.
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
@@ -22,7 +23,7 @@ class Rotary:
             raise UserError(f"The draft's rope_type '{kind}' is not one of {', '.join(ROPE_TYPES)}.")
         settings = PreTrainedConfig()
         settings.update({"head_dim": config.head_dim, "max_position_embeddings": config.max_positions})
-        settings.update({"hidden_size": config.width, "num_attention_heads": config.heads})
+        settings.update({"hidden_size": config.hidden_size, "num_attention_heads": config.heads})
         unscaled = {"rope_type": "linear", "factor": 1.0} if kind == "default" else {}
         settings.rope_parameters = config.rope | unscaled
         with torch.device("cpu"):
@@ -41,7 +42,7 @@ def rotate(heads: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
     cos, sin = rotation[:, None].unbind(2)
     size = 2 * cos.shape[-1]
     is_whole = size == heads.shape[-1]
-    pairs = widen(heads if is_whole else heads[..., :size])
+    pairs = upcast(heads if is_whole else heads[..., :size])
     axis = -1 if interleaved else -2
     first, second = pairs.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)

@@ -6,12 +6,12 @@ import sys
 import torch
 import transformers
 
-from draftsmith.engines.sizes import describe_size, host_memory
-from draftsmith.engines.stream.rdma import rdma_devices
-from draftsmith.engines.stream.store import import_mooncake
 from draftsmith.errors import UserError
+from draftsmith.host import format_size, host_memory
 from draftsmith.plan.machine import Machine, free_disk
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.transport.rdma import rdma_devices
+from draftsmith.transport.store import import_mooncake
 
 ENGINE_VERSIONS = """
 from importlib.metadata import distributions
@@ -22,9 +22,9 @@ print(", ".join(f"{d.name} {d.version}" for name in ("vllm", "sglang") for d in 
 def check_environment(recipe: Recipe) -> dict[str, str]:
     here = Machine.here()
     return {
-        "gpu": f"{here.gpus} x {here.name}, {describe_size(here.memory)}" if here.gpus else "none",
-        "host_memory": describe_size(host_memory()),
-        "free_disk": describe_size(free_disk(recipe.output_dir)),
+        "gpu": f"{here.gpus} x {here.name}, {format_size(here.memory)}" if here.gpus else "none",
+        "host_memory": format_size(host_memory()),
+        "free_disk": format_size(free_disk(recipe.output_dir)),
         "rdma": ", ".join(rdma_devices()) or "no device, so Mooncake would use TCP",
         "mooncake": _mooncake(),
         "libraries": f"torch {torch.__version__}, transformers {transformers.__version__}",

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from draftsmith.engines.sizes import GIB, host_memory
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
+from draftsmith.host import GIB, host_memory
+from draftsmith.recipe.schema import Recipe
 from draftsmith.train.trainer import peak_tflops
 
 H100_MEMORY = 79 * GIB

@@ -5,19 +5,20 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from draftsmith.data.pack import Pack
-from draftsmith.engines import sizes
+from draftsmith.distributed.world import World, check_layout
+from draftsmith.features import sizes
+from draftsmith.ops.device import has_fast_bf16
 from draftsmith.plan.machine import Machine, is_streamed
 from draftsmith.plan.step import StepBytes, silent_world, trace_step
 from draftsmith.plan.target import EmptyTarget, TargetBytes
 from draftsmith.plan.workload import Workload
-from draftsmith.recipe import Recipe
-from draftsmith.spec import CaptureSpec, has_fast_bf16, longest_sample
-from draftsmith.train.describe import Job, describe_shapes
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.info import CaptureSpec, longest_sample
+from draftsmith.train.job import Job, describe_shapes
 from draftsmith.train.trainer import choose_tiling
-from draftsmith.train.world import World, check_layout
 
 SIZES = {"tile_rows", "chunk_rows", "pack_tokens"}
-LEAST_ROWS = 256  # a smaller tile or chunk would leave a GPU mostly idle
+MIN_ROWS = 256  # a smaller tile or chunk would leave a GPU mostly idle
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class MemoryEstimate(StepBytes):
         """The sizes that can still be halved, the one that holds most memory first."""
         by_pack = self.prefetched + max(self.features + self.context, self.prefill - self.tile - self.chunk)
         held = {"tile_rows": self.tile, "chunk_rows": self.chunk, "pack_tokens": by_pack}
-        least = {"tile_rows": LEAST_ROWS, "chunk_rows": LEAST_ROWS, "pack_tokens": longest}
+        least = {"tile_rows": MIN_ROWS, "chunk_rows": MIN_ROWS, "pack_tokens": longest}
         return sorted((key for key in held if self.sizes[key] > least[key]), key=lambda key: -held[key])
 
 
@@ -107,7 +108,7 @@ class Setting:
             captured = len(pack.tokens) * sizes.layout_of(self.spec).token_bytes
             prefill = captured + max(self.target.prefill(pack.lengths.tolist()), step.features)
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
-                head = self.job.target.vocab_size * self.job.target.width * 2
+                head = self.job.target.vocab_size * self.job.target.hidden_size * 2
                 step = replace(step, frozen=step.frozen + target.dense + head)  # again, in oneDNN's layout
         if recipe.engine.backend != "local" or recipe.cache.memory_gib or recipe.cache.disk_gib:
             stream = sizes.stream_sizes(self.spec, recipe, self.workload.longest)
@@ -134,7 +135,7 @@ class Setting:
             if not levers or (untiled > self.machine.usable and "pack_tokens" not in levers):
                 break
             key = "pack_tokens" if untiled > self.machine.usable else levers[0]
-            least = longest if key == "pack_tokens" else LEAST_ROWS
+            least = longest if key == "pack_tokens" else MIN_ROWS
             lowered = estimate.sizes | {key: max(estimate.sizes[key] // 2, least)}
             estimate = self.changed("train", **lowered).estimate()
         return estimate

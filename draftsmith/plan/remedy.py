@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from draftsmith.engines.sizes import pack_rows
 from draftsmith.errors import UserError
+from draftsmith.features.sizes import pack_rows
 from draftsmith.plan.machine import NODE_GPUS, engine_gpus, is_streamed
 from draftsmith.plan.memory import SIZES, MemoryEstimate, Setting
-from draftsmith.recipe import EngineSection, TrainSection
+from draftsmith.recipe.schema import EngineSection, TrainSection
 
 DOUBLINGS = [2**power for power in range(1, 8)]
 

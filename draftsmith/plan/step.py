@@ -9,23 +9,24 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from draftsmith.data.pack import Features, Pack
-from draftsmith.group import SequenceGroup
-from draftsmith.models import meter
-from draftsmith.models.algorithms import build
-from draftsmith.models.compiler import wide_dtype
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.group import SequenceGroup
+from draftsmith.distributed.world import World
+from draftsmith.features.source import HiddenStates
 from draftsmith.models.draft import Context
-from draftsmith.models.kernel_choice import KernelChoice
+from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.models.rounds import Plan, Tile, choose_anchors, plan_pack
-from draftsmith.models.scoring import Totals
+from draftsmith.ops import meter
+from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.device import upcast_dtype
 from draftsmith.plan.tracing import META, Ledger, SilentGroup, as_on_device
-from draftsmith.recipe import ParallelSection
-from draftsmith.teacher import Teacher
-from draftsmith.train.describe import Job
+from draftsmith.recipe.schema import ParallelSection
+from draftsmith.target.teacher import Teacher
 from draftsmith.train.feed import Batch
+from draftsmith.train.job import Job
+from draftsmith.train.micro_batch import MicroBatch, Tile, choose_anchors, make_micro_batch
+from draftsmith.train.scoring import Totals
 from draftsmith.train.trainer import Trainer
-from draftsmith.train.world import World
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class StepBytes:
 
 
 class SilentWorld(World):
-    def most(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         return value
 
 
@@ -65,14 +66,14 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         trainer = _empty_trainer(job, world, is_gpu)
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
-    plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
+    plan = make_micro_batch(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
     pairs = [int((tile.places.stops - tile.places.starts).sum()) for tile in plan.tiles]
     last_chunk = plan.tiles[-1].chunks[-1]
     plan = replace(plan, tiles=[replace(plan.tiles[-1], chunks=[last_chunk])])
 
     def hidden(context: Context, tile: Tile, *rest: Any) -> Tensor:
         for leaf in tree_leaves(context) if is_training and len(pairs) > 1 else ():
-            leaf.grad = torch.empty_like(leaf, dtype=wide_dtype(leaf))
+            leaf.grad = torch.empty_like(leaf, dtype=upcast_dtype(leaf))
         marks["context"] = ledger.live
         earlier, last = real_hidden(context, tile, *rest).tensor_split([last_chunk.rounds.start])
         if is_training:  # the other chunks' gradients, which wait for the tile's backward pass
@@ -110,7 +111,9 @@ def count_operations(job: Job, pack: Pack) -> int:
             replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META), True
         )
         tiling = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
-        plan = plan_pack(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup())
+        plan = make_micro_batch(
+            pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup()
+        )
         features = _empty_features(job, plan, trainer.scorer.needs_teacher)
         trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
     return meter.read()
@@ -119,7 +122,7 @@ def count_operations(job: Job, pack: Pack) -> int:
 def _empty_trainer(job: Job, world: World, is_gpu: bool) -> Trainer:
     recipe, target = job.recipe, job.target
     with META:
-        embedding = torch.empty(target.vocab_size, target.width, dtype=target.dtype)
+        embedding = torch.empty(target.vocab_size, target.hidden_size, dtype=target.dtype)
         is_tied = getattr(target.config, "tie_word_embeddings", False)
         draft = build(job.config, Teacher(embedding, embedding if is_tied else torch.empty_like(embedding)))
     if job.config.own_head:
@@ -132,10 +135,10 @@ def _empty_trainer(job: Job, world: World, is_gpu: bool) -> Trainer:
     return trainer
 
 
-def _empty_features(job: Job, plan: Plan, with_final: bool) -> Features:
-    width, layers = job.target.width, len(job.config.aux_layers)
+def _empty_features(job: Job, plan: MicroBatch, with_final: bool) -> HiddenStates:
+    width, layers = job.target.hidden_size, len(job.config.aux_layers)
     aux = torch.empty(len(plan.aux_rows), layers * width, dtype=job.target.dtype, device=META)
-    return Features(aux, aux.new_empty(len(plan.final_rows), width) if with_final else None)
+    return HiddenStates(aux, aux.new_empty(len(plan.final_rows), width) if with_final else None)
 
 
 def _size(tensors: Iterable[Any]) -> int:

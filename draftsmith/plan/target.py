@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from transformers.initialization import no_tie_weights
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from draftsmith.engines.attention import packing
-from draftsmith.engines.hub_kernels import is_dequantised
-from draftsmith.engines.local import CPU_ROWS
 from draftsmith.errors import UserError
-from draftsmith.models.compiler import rehearsal
+from draftsmith.features.local import CPU_ROWS
+from draftsmith.ops.compiler import rehearsal
 from draftsmith.plan.tracing import META, Ledger
-from draftsmith.recipe import EngineSection, TargetSection
-from draftsmith.spec import TargetInfo, find_decoder, model_loader
+from draftsmith.recipe.schema import EngineSection, TargetSection
+from draftsmith.target.hub_kernels import is_dequantised
+from draftsmith.target.info import TargetInfo, find_decoder, model_loader
+from draftsmith.target.packed_attention import packing
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class EmptyTarget:
         """Split by the capture server's own plans, in a process group that sends nothing."""
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
-        from draftsmith.engines.stream.stage import splitting
+        from draftsmith.engines.transformers.stage import splitting
 
         key = (engine.tensor_parallel, engine.pipeline_parallel, engine.expert_parallel, rank)
         if (size := engine.tensor_parallel * engine.pipeline_parallel) == 1:

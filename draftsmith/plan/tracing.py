@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from draftsmith.group import Group
-from draftsmith.models.compiler import rehearsal
-from draftsmith.models.kernels import flex_region
+from draftsmith.distributed.group import Group
+from draftsmith.ops.compiler import rehearsal
+from draftsmith.ops.kernels import flex_region
 
 META = torch.device("meta")
 _layouts: dict[tuple, tuple] = {}  # meta kernels are slow, and a trace repeats few of them many times
@@ -75,12 +75,12 @@ class SilentGroup(Group):
     def _skip(self, *args: Any, **kwargs: Any) -> Any:
         return []
 
-    broadcast = start_adding_rows = share_rows = start_shift = _skip
+    broadcast = start_reduce_scatter = all_gather = start_send_recv = _skip
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return rows[:1].expand(sum(received), *rows.shape[1:]).clone() if self.size > 1 else rows
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
-from draftsmith.models.rounds import Tiling, choose_anchors
-from draftsmith.recipe import TrainSection
+from draftsmith.recipe.schema import TrainSection
+from draftsmith.train.micro_batch import Tiling, choose_anchors
 
 ASSUMED_SAMPLES, ASSUMED_LENGTH, ASSUMED_SUPERVISED = 100_000, 1024, 0.7
 SURVEYED_SAMPLES, SURVEYED_TOKENS, TYPICAL_TOKENS = 512, 1 << 20, 1 << 16

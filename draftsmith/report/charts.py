@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from draftsmith.report.history import History, Point
 
-MOST_INTERVALS = 5
+MAX_INTERVALS = 5
 EARLY_SHARE = 0.1  # of the steps, whose values may run off the top of the plot
 HEADROOM = 1.5
 
@@ -42,7 +42,7 @@ def chart(history: History, name: str) -> Chart | None:
 
 def _ticks(low: float, high: float, least_gap: float) -> list[float]:
     """Round values, at least two, that enclose `low` and `high`."""
-    rough = max((high - low) / MOST_INTERVALS, least_gap)
+    rough = max((high - low) / MAX_INTERVALS, least_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = math.floor(low / gap)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 CURVES = ("loss", "acceptance_length")
-MOST_POINTS = 400
-MOST_VALIDATIONS = 60
+MAX_POINTS = 400
+MAX_VALIDATIONS = 60
 
 Point = tuple[float, float]  # step, value
 
@@ -43,9 +43,9 @@ class History:
     steps: int = 0
     tokens: float = 0.0
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by part of a step
-    training: dict[str, Curve] = field(default_factory=lambda: {name: Curve(MOST_POINTS) for name in CURVES})
+    training: dict[str, Curve] = field(default_factory=lambda: {name: Curve(MAX_POINTS) for name in CURVES})
     validation: dict[str, Curve] = field(
-        default_factory=lambda: {name: Curve(MOST_VALIDATIONS) for name in CURVES}
+        default_factory=lambda: {name: Curve(MAX_VALIDATIONS) for name in CURVES}
     )
     before: dict[str, Any] | None = None  # the validation at step 0
     after: dict[str, Any] | None = None  # the last one since, with its `step`

@@ -8,28 +8,28 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from draftsmith.atomic import write_whole
+from draftsmith.engines.support import ENGINE_NAMES
 from draftsmith.errors import printable
-from draftsmith.files import write_whole
-from draftsmith.models.formats.serving import ENGINE_NAMES
-from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import RUN_RECIPE, read_run_recipe
-from draftsmith.report import files, verdict
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import RUN_RECIPE, read_run_recipe
+from draftsmith.report import results, verdict
 from draftsmith.report.charts import chart
-from draftsmith.report.files import RESULTS, Result
 from draftsmith.report.history import read_history
+from draftsmith.report.results import RESULTS, Result
 
 
 def save_result(folder: Path, name: str, result: Result) -> Path:
     """Store the result of `eval` or `bench` as `<name>.json`, and return the rewritten page."""
-    files.check_folder(folder, name)
-    with files.writing(folder):
-        files.write_result(folder, name, result)
+    results.check_folder(folder, name)
+    with results.writing(folder):
+        results.write_result(folder, name, result)
     return write_report(folder)
 
 
 def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> Path:
     """`serve_commands`, by engine, are shown unless a result has its own."""
-    files.check_folder(folder)
+    results.check_folder(folder)
     environment = Environment(
         loader=PackageLoader("draftsmith.report"),
         autoescape=True,
@@ -39,20 +39,20 @@ def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> 
         lstrip_blocks=True,
     )
     environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=ENGINE_NAMES)
-    with files.writing(folder):
+    with results.writing(folder):
         page = environment.get_template("page.html").render(_gather(folder, serve_commands))
-        write_whole(folder / files.PAGE, page.encode())
-    return folder / files.PAGE
+        write_whole(folder / results.PAGE, page.encode())
+    return folder / results.PAGE
 
 
 def _gather(folder: Path, serve_commands: dict[str, str] | None) -> dict[str, Any]:
     recipe = read_run_recipe(folder)
-    stored = {name: result for name in RESULTS if (result := files.read_result(folder, name))}
+    stored = {name: result for name in RESULTS if (result := results.read_result(folder, name))}
     # The page is about the run's export. Elsewhere, it is about the draft that was measured last.
     if recipe:
         target, draft = recipe.target.model, str(folder / "draft")
-        draft_id = files.identify_draft(draft) if stored else None
-        fingerprint = files.identify_target(target, draft) if stored else None
+        draft_id = results.identify_draft(draft) if stored else None
+        fingerprint = results.identify_target(target, draft) if stored else None
     elif stored:
         newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
         target, draft, draft_id = newest["target"], newest["draft"], newest["draftsmith"]["draft_id"]
@@ -96,7 +96,7 @@ def _arguments(folder: Path, target: str, draft: str, recipe: Recipe | None) -> 
     """Those with which `eval` and `bench` measure this draft, and report to this folder."""
     if recipe:
         return shlex.quote(str(folder / RUN_RECIPE))
-    out = ["--out", str(folder)] * (folder != files.default_folder(draft))
+    out = ["--out", str(folder)] * (folder != results.default_folder(draft))
     return shlex.join(["--target", target, "--draft", draft, "--prompts", "held-out.jsonl", *out])
 
 

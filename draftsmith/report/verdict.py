@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 
-from draftsmith.report.files import Result
+from draftsmith.report.results import Result
 
-LEAST_GAIN = 1.03  # less may be noise
+MIN_GAIN = 1.03  # less may be noise
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Load:
 
 def outcome(speedup: float) -> str:
     shown = round(speedup, 2)
-    return "slower" if shown < 1 else "faster" if shown >= LEAST_GAIN else "same"
+    return "slower" if shown < 1 else "faster" if shown >= MIN_GAIN else "same"
 
 
 def loads(bench: Result) -> list[Load]:

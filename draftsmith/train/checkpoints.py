@@ -18,10 +18,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from draftsmith.atomic import flush, replacing
+from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
-from draftsmith.files import flush, replacing
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ class Checkpoints:
         """The step to resume from, or 0. Every rank must call it."""
         self._check_shared()
         step = max((number for number, is_whole in self._steps().items() if is_whole), default=0)
-        if self.world.most(step) != -self.world.most(-step):  # and no rank is still looking after this
+        if self.world.all_reduce_max(step) != -self.world.all_reduce_max(
+            -step
+        ):  # and no rank is still looking after this
             raise UserError(f"The ranks see different checkpoints in {self.folder}. Run again in a minute.")
         return step
 
@@ -123,11 +125,11 @@ class Checkpoints:
     def _check_shared(self) -> None:
         """With a folder to itself, each node would find every checkpoint unfinished."""
         world, run = self.world, self.folder.parent
-        mark = run / f".shared-{world.most(secrets.randbits(62))}"
+        mark = run / f".shared-{world.all_reduce_max(secrets.randbits(62))}"
         if world.is_first:
             mark.touch()
         world.barrier()
-        is_unseen = world.most(int(not mark.exists()))
+        is_unseen = world.all_reduce_max(int(not mark.exists()))
         if world.is_first:
             mark.unlink()
         if is_unseen:

@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 
 from draftsmith import report
 from draftsmith.errors import UserError
-from draftsmith.models.formats.write import check_destination
-from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import RESOLVED_RECIPE, RUN_RECIPE, is_run, read_run_recipe
+from draftsmith.formats.write import check_destination
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import RESOLVED_RECIPE, RUN_RECIPE, is_run, read_run_recipe
 
 # What a run writes over.
 OUTPUTS = (RUN_RECIPE, RESOLVED_RECIPE, "metrics.jsonl", "checkpoints", "trace.json", "split.safetensors")

@@ -10,18 +10,17 @@ from itertools import chain, count
 import numpy as np
 
 from draftsmith.data.corpus import Corpus
-from draftsmith.data.pack import Features
 from draftsmith.data.schedule import into_packs, share_out
-from draftsmith.engines.source import PACKS_AHEAD, FeatureSource, Request
-from draftsmith.models.rounds import Plan, Tiling, choose_anchors, plan_pack
-from draftsmith.recipe import TrainSection
-from draftsmith.train.world import World
+from draftsmith.distributed.world import World
+from draftsmith.features.source import PACKS_AHEAD, FeatureSource, HiddenStates, StatesRequest
+from draftsmith.recipe.schema import TrainSection
+from draftsmith.train.micro_batch import MicroBatch, Tiling, choose_anchors, make_micro_batch
 
 
 @dataclass(frozen=True)
 class Batch:
-    plan: Plan
-    features: Callable[[], Features]
+    plan: MicroBatch
+    features: Callable[[], HiddenStates]
     is_last: bool  # of this rank's in the step
 
 
@@ -59,8 +58,8 @@ class Feed:
         for indices in packs:
             pack = self.corpus.pack(indices)
             anchors = choose_anchors(pack, tiling.anchors, (self.section.seed, epoch))
-            plan = plan_pack(pack, anchors, tiling, world.device, world.sequence)
+            plan = make_micro_batch(pack, anchors, tiling, world.device, world.sequence)
             final_rows = plan.final_rows if self.needs_final else plan.final_rows[:0]
             name = f"{self.name}-{world.data.rank}-{next(self._numbers)}"
-            request = Request(pack, plan.aux_rows, final_rows, name, readers.rank, readers.size)
+            request = StatesRequest(pack, plan.aux_rows, final_rows, name, readers.rank, readers.size)
             yield Batch(plan, self.source.request(request), indices is packs[-1])

@@ -67,4 +67,4 @@ class Health:
         """Over all ranks, rounded up."""
         masters = [master for master in self.trainer.optimizer.masters.values() if master.numel()]
         largest = torch.stack(torch._foreach_norm(masters, math.inf)).max() if masters else torch.zeros(())
-        return self.trainer.world.most(math.ceil(largest.nan_to_num(1e15).clamp(max=1e15).item()))
+        return self.trainer.world.all_reduce_max(math.ceil(largest.nan_to_num(1e15).clamp(max=1e15).item()))

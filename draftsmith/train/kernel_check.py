@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.data.pack import Features, Pack
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.group import SequenceGroup
+from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
-from draftsmith.group import SequenceGroup
-from draftsmith.models.algorithms import build
+from draftsmith.features.source import HiddenStates
 from draftsmith.models.draft import Draft
-from draftsmith.models.flash import find_flash
-from draftsmith.models.kernel_choice import KernelChoice
 from draftsmith.models.layers import AttentionWeights
-from draftsmith.models.linear import gradient_buffer
+from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
-from draftsmith.models.scoring import Scorer, Totals
-from draftsmith.teacher import Teacher
-from draftsmith.train.describe import Job
+from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.flash import find_flash
+from draftsmith.ops.matmul import gradient_buffer
+from draftsmith.target.teacher import Teacher
+from draftsmith.train.job import Job
+from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.scoring import Scorer, Totals
 from draftsmith.train.trainer import choose_tiling, use_fp8, working_dtype
-from draftsmith.train.world import World
 
 # Relative error of the loss and of each weight's gradient, several times what rounding gives.
 TOLERANCES = {torch.float32: 0.005, torch.bfloat16: 0.1}
@@ -114,7 +115,7 @@ class Probe:
         tokens = [torch.randint(config.draft_vocab_size, mask.shape).numpy() for mask in masks]
         self.pack = Pack.of(range(len(masks)), tokens, masks)
         with device:
-            rows, width, dtype = len(self.pack.tokens), config.target_width, job.target.dtype
+            rows, width, dtype = len(self.pack.tokens), config.target_hidden_size, job.target.dtype
             self.aux = torch.randn(rows, len(config.aux_layers) * width, dtype=dtype)
             self.final = torch.randn(rows, width, dtype=dtype)
             table = torch.empty(config.vocab_size, width, dtype=dtype).uniform_(-1, 1).mul_(2 * width**-0.5)
@@ -154,13 +155,14 @@ class Probe:
         }
         if kernels.fp8:
             use_fp8(draft, device)
-        plan = plan_pack(self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group)
-        features = Features(self.aux[plan.aux_rows], self.final[plan.final_rows])
+        plan = make_micro_batch(self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group)
+        features = HiddenStates(self.aux[plan.aux_rows], self.final[plan.final_rows])
         totals = Totals.zeros(self.tiling.depth, device)
         with kernels.in_use():
             Scorer(draft, self.objective, group.all).score(plan, features, totals)
         return {
-            name: group.all.add_up(result) for name, result in ({"the loss": totals.loss} | results).items()
+            name: group.all.all_reduce(result)
+            for name, result in ({"the loss": totals.loss} | results).items()
         }
 
     def _compare(self, results: dict[str, Tensor], kernels: KernelChoice) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from draftsmith.data.schedule import Schedule
 from draftsmith.errors import Interrupted, UserError
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.feed import Batch, Feed
 from draftsmith.train.health import Health
@@ -19,8 +19,8 @@ from draftsmith.train.trainer import Metrics, SourceFailure, Trainer
 
 logger = logging.getLogger(__name__)
 
-LEAST_AGREEMENT = 0.75  # of the data's answers with the target's own choice, token by token
-LEAST_GREEDY_AGREEMENT = 0.5  # of regenerated answers: rounding and quantising leave far more
+MIN_AGREEMENT = 0.75  # of the data's answers with the target's own choice, token by token
+MIN_GREEDY_AGREEMENT = 0.5  # of regenerated answers: rounding and quantising leave far more
 
 
 @dataclass
@@ -66,12 +66,12 @@ class Loop:
                 with self.tracker.profile(self.step + 1):
                     self.trainer.step(next_batches(), lr)
                 self.step += 1
-                stop_signal = world.most(requested_stop())
+                stop_signal = world.all_reduce_max(requested_stop())
                 self._after_step(lr, is_end=self.step == steps, is_stopping=bool(stop_signal))
         except SourceFailure:
             self._save_if_healthy(is_last=True)
             # A scheduler's signal ends the engines too, which is then no fault.
-            if not (stop_signal := world.most(requested_stop())):
+            if not (stop_signal := world.all_reduce_max(requested_stop())):
                 raise
         return stop_signal
 
@@ -149,14 +149,14 @@ class Loop:
         self.tracker.log(0, {"loss": metrics["loss"], "tokens_per_s": 0.0, "validation": metrics})
         agreement, recipe = metrics["target_agreement"], self.recipe
         finding = f"Only {agreement:.0%} of the answers' tokens are the target's own first choice."
-        if not recipe.data.regenerate and agreement < LEAST_AGREEMENT:
+        if not recipe.data.regenerate and agreement < MIN_AGREEMENT:
             logger.warning(
                 "%s Unless it wrote them by sampling, set data.regenerate=true: a draft learns far more from "
                 "the target's answers.",
                 finding,
             )
         is_regenerated = recipe.data.regenerate and not recipe.data.validation
-        if is_regenerated and not recipe.regenerate.temperature and agreement < LEAST_GREEDY_AGREEMENT:
+        if is_regenerated and not recipe.regenerate.temperature and agreement < MIN_GREEDY_AGREEMENT:
             raise UserError(
                 f"{finding} So {recipe.regenerated_file} was written by other weights. Move it away, and "
                 "check that any regenerate.urls serve the target as it is now."

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.linear import gradient_buffer
-from draftsmith.recipe import TrainSection
-from draftsmith.train.reducer import Reducer
-from draftsmith.train.world import World
+from draftsmith.distributed.reducer import Reducer
+from draftsmith.distributed.world import World
+from draftsmith.ops.matmul import gradient_buffer
+from draftsmith.recipe.schema import TrainSection
 
 BETAS, WSD_DECAY_SHARE = (0.9, 0.95), 0.2
-MOST_INPUT_SCALE = 100
+MAX_INPUT_SCALE = 100
 GAIN_LR = 3  # beside Muon, of norms' weights: they are far larger than a matrix's entries
 
 
@@ -78,18 +78,18 @@ class Optimizer:
             .sum()
         )
         weight = weight.to(squares)
-        norm = self.shards.add_up(squares).sqrt() / weight
-        divisor, is_sound = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
-        self.adam.grad_scale, self.adam.found_inf = divisor, (~is_sound).float()
+        norm = self.shards.all_reduce(squares).sqrt() / weight
+        divisor, is_finite = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
+        self.adam.grad_scale, self.adam.found_inf = divisor, (~is_finite).float()
         matrices, vectors = self.adam.param_groups
         matrices["lr"], vectors["lr"] = lr, lr * (GAIN_LR if self.momenta else 1)
         self.adam.step()
-        self._step_muon(divisor, is_sound, lr)
+        self._step_muon(divisor, is_finite, lr)
         torch._foreach_zero_(gradients)
         self.publish()
         return norm
 
-    def _step_muon(self, divisor: Tensor, is_sound: Tensor, lr: float) -> None:
+    def _step_muon(self, divisor: Tensor, is_finite: Tensor, lr: float) -> None:
         """Orthogonalising needs a whole matrix, so the ranks take one each in turn."""
         beta = muon_momentum(self.adam.state[self.masters[self._adam_names[0]]]["step"])
         names = sorted(self.momenta, key=lambda name: self.weights[name].numel())
@@ -97,10 +97,12 @@ class Optimizer:
             turn = names[first : first + self.shards.size]
             for name in turn:  # the working weight is free to hold the update until `publish`
                 momentum, weight = self.momenta[name], self.weights[name]
-                gradient = torch.where(is_sound, self.shards.own(gradient_buffer(weight)) / divisor, momentum)
+                gradient = torch.where(
+                    is_finite, self.shards.own(gradient_buffer(weight)) / divisor, momentum
+                )
                 momentum.lerp_(gradient, 1 - beta)
                 self.shards.own(weight).copy_(gradient.lerp_(momentum, beta))
-                self.shards.share_rows(weight)
+                self.shards.all_gather(weight)
             for name in turn[self.shards.rank : self.shards.rank + 1]:
                 shape_update = orthogonalise_for_uneven_inputs if name == "fc.weight" else orthogonalise
                 self.weights[name].copy_(shape_update(self.weights[name]))
@@ -108,15 +110,17 @@ class Optimizer:
                 master, update = self.masters[name], self.weights[name]
                 self.shards.broadcast(update, owner)
                 # This scale gives the update AdamW's usual size, so one learning rate serves both.
-                master.mul_(1 - lr * self.section.weight_decay * is_sound)
-                master.addcmul_(self.shards.own(update), is_sound, value=-lr * 0.2 * max(update.shape) ** 0.5)
+                master.mul_(1 - lr * self.section.weight_decay * is_finite)
+                master.addcmul_(
+                    self.shards.own(update), is_finite, value=-lr * 0.2 * max(update.shape) ** 0.5
+                )
 
     @torch.no_grad()
     def publish(self) -> None:
         """Masters -> working weights."""
         for name, weight in self.weights.items():
             self.shards.own(weight).copy_(self.masters[name])
-            self.shards.share_rows(weight)
+            self.shards.all_gather(weight)
 
     def whole_masters(self) -> dict[str, Tensor]:
         """On the first rank's CPU. Every rank must call it."""
@@ -124,7 +128,7 @@ class Optimizer:
         for name, weight in self.weights.items():
             tensor = self.masters[name].new_empty(weight.shape)
             self.shards.own(tensor).copy_(self.masters[name])
-            self.shards.share_rows(tensor)
+            self.shards.all_gather(tensor)
             if self.is_first:
                 whole[name] = tensor.cpu()
         return whole
@@ -147,7 +151,7 @@ def orthogonalise_for_uneven_inputs(gradient: Tensor) -> Tensor:
     """The update that Muon would make if all inputs were of one size. A target's layers and channels differ
     by orders of magnitude, and a column's gradient is as large as its input."""
     sizes = gradient.norm(dim=0).float()
-    scales = (sizes.square().mean().sqrt() / sizes.clamp(min=1e-20)).clamp(max=MOST_INPUT_SCALE).to(gradient)
+    scales = (sizes.square().mean().sqrt() / sizes.clamp(min=1e-20)).clamp(max=MAX_INPUT_SCALE).to(gradient)
     return orthogonalise(gradient * scales) * scales
 
 

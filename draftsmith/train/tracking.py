@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import without_secrets
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import without_secrets
 
 logger = logging.getLogger(__name__)
 

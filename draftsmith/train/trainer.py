@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from draftsmith.data.pack import Features
+from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
-from draftsmith.models import meter
-from draftsmith.models.algorithms import ALGORITHMS
+from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
-from draftsmith.models.fp8 import ALIGNMENT, Fp8Weight
-from draftsmith.models.kernel_choice import KernelChoice
-from draftsmith.models.losses import Objective
-from draftsmith.models.rounds import Tiling
-from draftsmith.models.scoring import Scorer, Totals
-from draftsmith.recipe import TrainSection
-from draftsmith.spec import has_fast_bf16
+from draftsmith.models.registry import ALGORITHMS
+from draftsmith.ops import meter
+from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.device import has_fast_bf16
+from draftsmith.ops.fp8 import ALIGNMENT, Fp8Weight
+from draftsmith.ops.losses import Objective
+from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.feed import Batch
+from draftsmith.train.micro_batch import Tiling
 from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.scoring import Scorer, Totals
 from draftsmith.train.stopwatch import Stopwatch
-from draftsmith.train.world import World
 
 Metrics = dict[str, Any]
 
@@ -70,7 +70,7 @@ class Trainer:
             self.stopwatch.lap("draft")
         self.optimizer.reducer.finish()
         self._raise_any_failure()
-        self.world.all.add_up(totals.values)
+        self.world.all.all_reduce(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
         self.last_step = torch.stack([totals.loss, totals.weight, self._norms[-1].double()])
         for weight in self._fp8_weights:
@@ -103,14 +103,14 @@ class Trainer:
                 self.scorer.score(batch.plan, features, totals)
             del features
         self._raise_any_failure()
-        totals = Totals(self.world.all.add_up(totals.values).cpu())
+        totals = Totals(self.world.all.all_reduce(totals.values).cpu())
         if not totals.rounds:
             raise UserError(
                 "The target's states are not finite on any validation sample. Set target.dtype=bfloat16."
             )
         return _quality(totals) | {"target_agreement": (totals.agreed / totals.rounds).item()}
 
-    def _features_of(self, batch: Batch) -> Features:
+    def _features_of(self, batch: Batch) -> HiddenStates:
         """Once the source has failed, zeros: the other ranks need this one in the step's collectives."""
         if self._failure is None:
             try:
@@ -118,8 +118,8 @@ class Trainer:
             except Exception as error:
                 self._failure = error
         plan, config, like = batch.plan, self.draft.config, self.draft.teacher.head
-        aux = like.new_zeros(len(plan.aux_rows), len(config.aux_layers) * config.target_width)
-        return Features(aux, like.new_zeros(len(plan.final_rows), config.target_width))
+        aux = like.new_zeros(len(plan.aux_rows), len(config.aux_layers) * config.target_hidden_size)
+        return HiddenStates(aux, like.new_zeros(len(plan.final_rows), config.target_hidden_size))
 
     def _raise_any_failure(self) -> None:
         own = None if self._failure is None else str(self._failure) or repr(self._failure)
@@ -141,7 +141,7 @@ def use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
         raise UserError(f"{torch.cuda.get_device_name()} has no FP8. Set train.precision=bf16.")
     layers = [weight for name, weight in draft.named_parameters() if name.startswith("layers.")]
     matrices = [weight for weight in (*layers, draft.head_weight) if weight.dim() == 2]
-    is_aligned = draft.config.width % ALIGNMENT == 0
+    is_aligned = draft.config.hidden_size % ALIGNMENT == 0
     copies = [Fp8Weight(w) for w in matrices if is_aligned and not any(size % ALIGNMENT for size in w.shape)]
     for copy in copies:
         copy.weight.fp8 = copy  # type: ignore[attr-defined]
@@ -173,7 +173,7 @@ def _quality(totals: Totals) -> Metrics:
 def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> Tiling:
     """The recipe's sizes, else the usual ones for the device."""
     tile_bytes, chunk_logits = (min(config.layers, 2) << 31, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
-    row_values = config.layers * (10 * config.width + 3 * config.intermediate_size)
+    row_values = config.layers * (10 * config.hidden_size + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,
         anchors=section.anchors or ALGORITHMS[config.algorithm].defaults.anchors,

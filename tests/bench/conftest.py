@@ -1,6 +1,6 @@
 import pytest
 
-from draftsmith.engines.serving import client, dispatch
+from draftsmith.engines import client, dispatch
 from tests.bench.server import FaultyServer
 
 

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from draftsmith.bench import counters, summary
+from draftsmith.bench import summary
 from draftsmith.bench.options import choose_servers
 from draftsmith.bench.replay import Pass
 from draftsmith.cli import main
-from draftsmith.engines.generate import Request
-from draftsmith.engines.serving.client import Reply
-from draftsmith.recipe_file import load_recipe
+from draftsmith.engines import counters
+from draftsmith.engines.client import Reply
+from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.target.generate import GenerationRequest
 from tests.bench.server import is_greeting
 
 
@@ -63,7 +64,7 @@ def test_a_slowdown_is_a_slowdown(capsys):
         summary.Timing(load, depth, Pass([[1] * 10] * 8, taken, taken * load, acceptance if depth else None))
         for (load, depth), taken in seconds.items()
     ]
-    result = summary.summarise(timings, [Request([1], 10)] * 8, {2})
+    result = summary.summarise(timings, [GenerationRequest([1], 10)] * 8, {2})
     assert [tuple(load.values()) for load in result["best"]] == [(1, 4, 2.5), (8, 0, 1)]
     last = result["runs"][-1]
     assert (last["tokens_per_s"], last["ms_per_token"], last["speedup"]) == (20, 400, 0.5)
@@ -75,7 +76,7 @@ def test_a_slowdown_is_a_slowdown(capsys):
 
 def test_a_gain_within_the_noise_is_not_recommended(capsys):
     timings = [summary.Timing(1, depth, Pass([[1]], 101 - depth, 1, None)) for depth in (0, 1)]
-    result = summary.summarise(timings, [Request([1], 1)], {2})
+    result = summary.summarise(timings, [GenerationRequest([1], 1)], {2})
     summary.print_result(result | {"engine": "vllm", "comparison": None, "serve_commands": {"vllm": "serve"}})
     printed = capsys.readouterr().out
     assert "1.01x with 1 draft tokens (no clear gain)." in printed and "Serve it" not in printed
@@ -83,7 +84,7 @@ def test_a_gain_within_the_noise_is_not_recommended(capsys):
 
 def test_unequal_work_is_flagged():
     timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
-    warnings = " ".join(summary.summarise([timing], [Request([1], 5)], {2})["warnings"])
+    warnings = " ".join(summary.summarise([timing], [GenerationRequest([1], 5)], {2})["warnings"])
     assert (
         "did not keep to the lengths" in warnings and "50% of" in warnings and "fewer prompts (1)" in warnings
     )
@@ -92,7 +93,7 @@ def test_unequal_work_is_flagged():
 def test_a_speed_up_that_the_draft_cannot_explain_is_flagged():
     plain, drafting = Pass([[1]], 3, 3, None), Pass([[1]], 1, 1, counters.Acceptance(10, [5]))
     result = summary.summarise(
-        [summary.Timing(1, 0, plain), summary.Timing(1, 1, drafting)], [Request([1], 1)], {2}
+        [summary.Timing(1, 0, plain), summary.Timing(1, 1, drafting)], [GenerationRequest([1], 1)], {2}
     )
     assert "above its acceptance length" in result["warnings"][0]
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from draftsmith.cli import main
-from draftsmith.models.formats import write_draft
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target
+from draftsmith.formats import write_draft
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import read_target
 from tests.bench.test_bench import run_json
 from tests.bench.test_launch import script
 from tests.formats.drafts import make_config, make_teacher, make_tensors

@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
-from draftsmith.models.formats import read_draft, write_draft
-from draftsmith.recipe import TargetSection
-from draftsmith.run import train
-from draftsmith.spec import read_target
+from draftsmith.formats import read_draft, write_draft
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.run.pipeline import train
+from draftsmith.target.info import read_target
 from tests.bench.test_bench import run_json
 from tests.bench.test_launch import script
 from tests.report.pages import Page
-from tests.train.helpers import metrics_of, recipe_with, write_chats, write_recipe
+from tests.runs import metrics_of, recipe_with, write_chats, write_recipe
 
 SHORT = ("--max-new-tokens", 3, "--no-baseline")
 

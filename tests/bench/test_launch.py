@@ -5,9 +5,9 @@ import sys
 import psutil
 import pytest
 
-from draftsmith.engines.serving import launch
+from draftsmith.engines import launch
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection, TargetSection
+from draftsmith.recipe.schema import EngineSection, TargetSection
 from tests.features.helpers import have_ended, wait_for
 
 

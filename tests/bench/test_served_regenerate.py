@@ -8,11 +8,11 @@ import threading
 import pytest
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.regenerate import regenerate
-from draftsmith.engines.serving import dispatch
-from draftsmith.engines.serving.client import Expected, Server
+from draftsmith.engines import dispatch
+from draftsmith.engines.client import Expected, Server
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe, TargetSection
+from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.regenerate.regeneration import regenerate
 from tests import tiny
 from tests.bench.server import HANG_UP, is_greeting
 from tests.features.helpers import Child, wait_for
@@ -127,7 +127,7 @@ def test_a_refused_row_is_counted_and_many_end_the_job(make, serve, monkeypatch)
     summary = regenerate(make(refusing(55)))
     assert summary["rows"] == 7
     assert summary["dropped"]["the server refuses it"]["places"][0].endswith("chats.jsonl:8")
-    monkeypatch.setattr("draftsmith.engines.regenerate.MAX_REFUSED", 3)
+    monkeypatch.setattr("draftsmith.regenerate.regeneration.MAX_REFUSED", 3)
     with pytest.raises(UserError, match=r"after 4 refusals.*too long"):
         regenerate(make(refusing(0), name="other"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
 from tests.data.chats import write_lines
 
 

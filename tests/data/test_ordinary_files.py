@@ -10,7 +10,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.template import load_template
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.recipe import Recipe, TargetSection
+from draftsmith.recipe.schema import Recipe, TargetSection
 from tests import tiny
 from tests.data import chats
 from tests.data.chats import WEATHER, assistant, calling, outside_data, result, system, user, write_lines

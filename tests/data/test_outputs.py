@@ -10,7 +10,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.errors import UserError
 from tests.data.chats import numbered, write_lines
-from tests.train.helpers import metrics_of, recipe_with, write_chats
+from tests.runs import metrics_of, recipe_with, write_chats
 
 RELEASED = Path(__file__).parents[1] / "released/files"
 

@@ -9,10 +9,10 @@ import torch
 from draftsmith.data.corpus import prepare
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
-from draftsmith.data.shares import deal, zigzag
-from draftsmith.group import SequenceGroup
-from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
-from draftsmith.recipe import Recipe
+from draftsmith.distributed.group import SequenceGroup
+from draftsmith.recipe.schema import Recipe
+from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.sequence_shards import deal, zigzag
 from tests import tiny
 from tests.data.chats import assistant, user, write_lines
 
@@ -68,7 +68,9 @@ def test_a_pack_keeps_its_documents_and_no_label_crosses_a_seam(seed):
                 expected.append((rows[0], rows[anchor], labels))
 
     tiling = Tiling(depth, None, tile_rows=20, chunk_rows=8)
-    plan = plan_pack(pack, choose_anchors(pack, None, [0]), tiling, torch.device("cpu"), SequenceGroup())
+    plan = make_micro_batch(
+        pack, choose_anchors(pack, None, [0]), tiling, torch.device("cpu"), SequenceGroup()
+    )
     assert expected == [
         (start, stop, labels[alive].tolist())
         for tile in plan.tiles

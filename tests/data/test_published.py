@@ -9,7 +9,7 @@ from draftsmith.data.rows import UnusableRow, parse_row
 from draftsmith.data.sources import read_rows
 from draftsmith.data.template import load_template
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
+from draftsmith.recipe.schema import TargetSection
 from tests.data import chats
 from tests.data.chats import answers, assistant, calling, outside_data, result, system, user
 

@@ -10,7 +10,7 @@ from draftsmith.data.schedule import Schedule
 from draftsmith.data.sources import Row
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.plan.workload import Workload
-from draftsmith.recipe import Recipe
+from draftsmith.recipe.schema import Recipe
 
 
 def peak_of(work, *arguments):

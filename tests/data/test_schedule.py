@@ -3,7 +3,7 @@ import pytest
 
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
-from draftsmith.models.rounds import choose_anchors
+from draftsmith.train.micro_batch import choose_anchors
 
 
 def random_lengths(seed):

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from draftsmith.data.rows import UnusableRow, parse_row
 from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
+from draftsmith.recipe.schema import TargetSection
 from tests.data import chats
 from tests.data.chats import answers, assistant, calling, make_template, marked, result, system, user
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import read_target
 from tests import tiny
 
 HERE = Path(__file__).parent

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from sglang.srt.plugins.hook_registry import HookRegistry
 from torch import nn
 
-from draftsmith.engines.plugins import sglang as plugin
+from draftsmith.engines.sglang import plugin as plugin
 
 CLASSES = {
     "deepseek_v2": ["DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM"],

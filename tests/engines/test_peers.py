@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from draftsmith.models.formats import load_draft, read_draft
+from draftsmith.formats import load_draft, read_draft
 from tests.formats.drafts import drafted_logits, make_teacher
 
 pytestmark = pytest.mark.engines
@@ -23,7 +23,7 @@ def inputs(target):
     torch.manual_seed(0)
     teacher = make_teacher(target)
     return {
-        "aux": torch.randn(32, 3 * target.width),
+        "aux": torch.randn(32, 3 * target.hidden_size),
         "tokens": torch.randint(256, (32,)),
         "anchor": ANCHOR,
         "embedding": teacher.embedding,

@@ -12,14 +12,14 @@ import yaml
 
 from draftsmith.bench.replay import replay
 from draftsmith.cli import main
-from draftsmith.engines.generate import Request
-from draftsmith.engines.regenerate import regenerate
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.serving.launch import Launcher
+from draftsmith.engines.launch import Launcher
 from draftsmith.errors import UserError
-from draftsmith.models.formats import read_draft, write_draft
-from draftsmith.recipe_file import load_recipe
-from draftsmith.run import train
+from draftsmith.formats import read_draft, write_draft
+from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.run.pipeline import train
+from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.sampling import Sampling
 from tests import tiny
 from tests.features.helpers import children_of, have_ended, wait_for
 
@@ -82,7 +82,9 @@ def test_one_rank_starts_the_engine_and_it_writes_the_local_file(engine, tmp_pat
             started.append(children_of(server.service.process.pid))
             yield [server]
             # While it is up: a pass of `bench` runs on past end tokens, to the length asked for.
-            [answer] = replay(server, [Request([70] * 8, 20)], 1, 1, Sampling(), launcher.template).answers
+            [answer] = replay(
+                server, [GenerationRequest([70] * 8, 20)], 1, 1, Sampling(), launcher.template
+            ).answers
             assert server.model.owned_by == engine and len(answer) == 20 and set(answer[:-1]) & set(ends)
 
     monkeypatch.setattr(Launcher, "start", watched)

@@ -15,8 +15,8 @@ from huggingface_hub import snapshot_download
 from draftsmith.cli import main
 from draftsmith.data.pack import Pack
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.source import Request
-from draftsmith.train.capture import capture
+from draftsmith.features.source import StatesRequest
+from draftsmith.run.capture import capture
 from tests.features.helpers import (
     Child,
     children_of,
@@ -27,7 +27,7 @@ from tests.features.helpers import (
     spec_of,
     wait_for,
 )
-from tests.train.helpers import recipe_with, write_chats
+from tests.runs import recipe_with, write_chats
 
 pytestmark = pytest.mark.engines
 
@@ -110,7 +110,7 @@ def check_states(recipe, vocab_size):
     with opened(recipe)[0] as source:
         for documents in ([first, second, third], [np.append(second[:64], tail), second[:200]]):
             pack = Pack.of(range(len(documents)), documents, documents)
-            features = source.request(Request.whole(pack))()
+            features = source.request(StatesRequest.whole(pack))()
             expected = REFERENCES.get(key := (vocab_size, len(documents)))
             if expected is None:
                 expected = REFERENCES[key] = reference_states(recipe, pack, spec_of(recipe).aux_layers)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from draftsmith.engines.sglang import support as sglang
 from draftsmith.engines.versions import MIN_CAPTURE_VERSIONS, check_engine_version
+from draftsmith.engines.vllm import support as vllm
 from draftsmith.errors import UserError
-from draftsmith.models.formats import serving_sglang as sglang
-from draftsmith.models.formats import serving_vllm as vllm
 
 pytestmark = pytest.mark.engines
 

@@ -10,12 +10,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.target import load_target
+from draftsmith.evaluate.evaluation import EvalOptions, run_trials, summarise
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions, run_trials, summarise
-from draftsmith.models.formats import load_draft, read_draft, write_draft
-from draftsmith.recipe import Recipe, TargetSection
-from draftsmith.run import train
+from draftsmith.formats import load_draft, read_draft, write_draft
+from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.run.pipeline import train
+from draftsmith.target.model import load_target
 from tests.formats.drafts import YARN, make_config, make_tensors
 
 pytestmark = pytest.mark.engines

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from draftsmith.evaluate import breakdown
 from draftsmith.evaluate.breakdown import Trial
 from draftsmith.evaluate.decode import Decoded
-from draftsmith.evaluate.run import EvalOptions, print_result, summarise
+from draftsmith.evaluate.evaluation import EvalOptions, print_result, summarise
 from tests import tiny
 
 

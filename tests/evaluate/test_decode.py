@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from draftsmith.engines.sampling import Sampling
-from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
-from draftsmith.models.algorithms import ALGORITHMS, build
+from draftsmith.models.registry import ALGORITHMS, build
 from draftsmith.models.resolve import resolve_config
-from draftsmith.recipe import DraftSection, TargetSection
+from draftsmith.recipe.schema import DraftSection, TargetSection
+from draftsmith.target.model import load_target
+from draftsmith.target.sampling import Sampling
 from tests import tiny
 from tests.families import FAMILIES, save_family
 from tests.target.helpers import load_family, random_prompt, reference_answer

@@ -8,12 +8,12 @@ import pytest
 
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
-from draftsmith.evaluate import files
-from draftsmith.run import train
+from draftsmith.evaluate import loading
+from draftsmith.run.pipeline import train
 from tests import tiny
 from tests.bench.test_bench import run_json
 from tests.data.chats import assistant, numbered, user, write_lines
-from tests.train.helpers import recipe_with
+from tests.runs import recipe_with
 
 SHORT = ("--max-new-tokens", 2, "--no-baseline")
 
@@ -27,7 +27,7 @@ def in_the_recipes_folder(recipe_file, monkeypatch):
 @pytest.fixture
 def evaluate(recipe_file, capsys, monkeypatch):
     """Runs `eval`, and gives the questions that it was asked."""
-    original, asked = files.evaluate, []
+    original, asked = loading.evaluate, []
 
     def record(target, draft, template, prompts, *rest):
         asked[:] = [prompt.messages[0]["content"] for prompt in prompts]
@@ -37,7 +37,7 @@ def evaluate(recipe_file, capsys, monkeypatch):
         assert "trained on" not in run_json(capsys, "eval", recipe_file, *SHORT)[1]
         return list(asked)
 
-    monkeypatch.setattr(files, "evaluate", record)
+    monkeypatch.setattr(loading, "evaluate", record)
     return run
 
 

@@ -5,18 +5,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Decoded
-from draftsmith.evaluate.files import evaluate_files
+from draftsmith.evaluate.evaluation import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
+from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.run import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
-from draftsmith.models.algorithms import build
-from draftsmith.models.formats import write_draft
+from draftsmith.formats import write_draft
+from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_config
-from draftsmith.recipe import DraftSection, TargetSection
+from draftsmith.recipe.schema import DraftSection, TargetSection
+from draftsmith.target.model import load_target
+from tests.runs import write_chats
 from tests.target.helpers import reference_answer
-from tests.train.helpers import write_chats
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +116,6 @@ def test_running_out_of_memory_names_the_remedies(parts, tiny_target, tmp_path, 
     target, draft, _ = parts
     write_draft(tmp_path / "draft", draft.config, draft.state_dict(), target.info)
     files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
-    monkeypatch.setattr("draftsmith.evaluate.run.decode", run_out)
+    monkeypatch.setattr("draftsmith.evaluate.evaluation.decode", run_out)
     with pytest.raises(UserError, match=r"(?s)out of memory.*--max-new-tokens.*2 GiB"):
         evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions())

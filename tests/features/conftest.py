@@ -1,7 +1,7 @@
 import pytest
 
 from tests.features.helpers import Engine, Master, losses_of, require_mooncake
-from tests.train.helpers import recipe_with, write_recipe
+from tests.runs import recipe_with, write_recipe
 
 
 @pytest.fixture(scope="session")

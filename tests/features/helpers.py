@@ -14,22 +14,22 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
-from draftsmith.ends import load_ends
-from draftsmith.engines.backends import open_source
+from draftsmith.engines.capture_client import is_ready
+from draftsmith.engines.commands import master_command
 from draftsmith.engines.processes import Service, free_port, stop
-from draftsmith.engines.source import Request
-from draftsmith.engines.stream import server
-from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.commands import master_command
-from draftsmith.engines.stream.links import link_to
-from draftsmith.engines.stream.services import engine_settings
-from draftsmith.engines.stream.store import import_mooncake, route_to
+from draftsmith.engines.transformers import server
 from draftsmith.errors import UserError
-from draftsmith.run import train
-from draftsmith.spec import CaptureSpec
-from draftsmith.train.describe import describe
-from tests.parallel.launch import FORKS, is_gone
-from tests.train.helpers import metrics_of, recipe_with
+from draftsmith.features.backends import open_source
+from draftsmith.features.mooncake.services import engine_settings
+from draftsmith.features.source import StatesRequest
+from draftsmith.run.pipeline import train
+from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.target.info import CaptureSpec
+from draftsmith.train.job import describe
+from draftsmith.transport.links import link_to
+from draftsmith.transport.store import import_mooncake, route_to
+from tests.distributed.launch import FORKS, is_gone
+from tests.runs import metrics_of, recipe_with
 
 CPU = torch.device("cpu")
 
@@ -145,7 +145,7 @@ def _serve(recipe, master, port, first):
     first()
     recipe.engine.backend = "transformers"
     spec, link = spec_of(recipe), link_to(master, recipe.engine)
-    fingerprint = load_ends(recipe.target, "cpu").fingerprint
+    fingerprint = load_embedding_and_head(recipe.target, "cpu").fingerprint
     settings = engine_settings(recipe, spec, link, fingerprint, recipe.data.max_length)
     server.serve(recipe.target, recipe.engine, spec, settings, "127.0.0.1", port)
 
@@ -200,7 +200,7 @@ def scattered(pack, readers=1):
     """Runs of rows that start and end anywhere, as the last rank of a sequence group asks for them."""
     generator = np.random.default_rng(0)
     aux, final = (np.flatnonzero(np.cumsum(generator.random(len(pack.tokens)) < 0.2) % 2) for _ in range(2))
-    return Request(pack, aux, final, "scattered", reader=readers - 1, readers=readers)
+    return StatesRequest(pack, aux, final, "scattered", reader=readers - 1, readers=readers)
 
 
 def assert_features(features, request, states, **tolerance):

@@ -11,16 +11,18 @@ import pytest
 import torch
 
 from draftsmith.cli import main
-from draftsmith.data.pack import Features, Pack
-from draftsmith.engines.cache import capture as filling
-from draftsmith.engines.cache import files
-from draftsmith.engines.local import LocalSource
-from draftsmith.engines.reading import read_mapped
-from draftsmith.engines.record import Layout, record_name
+from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
-from draftsmith.run import train
-from draftsmith.train.capture import capture
+from draftsmith.features.cache import fill as filling
+from draftsmith.features.cache import shards
+from draftsmith.features.local import LocalSource
+from draftsmith.features.reading import read_mapped
+from draftsmith.features.source import HiddenStates
+from draftsmith.run.capture import capture
+from draftsmith.run.pipeline import train
+from draftsmith.transport.record import Layout, record_name
 from tests import tiny
+from tests.distributed.launch import FORKS
 from tests.features.helpers import (
     CPU,
     Child,
@@ -32,8 +34,7 @@ from tests.features.helpers import (
     spec_of,
     using,
 )
-from tests.parallel.launch import FORKS
-from tests.train.helpers import recipe_with, write_chats
+from tests.runs import recipe_with, write_chats
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def test_an_interrupted_capture_redoes_only_the_unfinished_shard(recipe_file, ca
 
 def capture_with_another(recipe, barrier):
     """Neither goes past its first shard until the other has begun one."""
-    written, write_shard, filling.SHARD_TOKENS = [], files.write_shard, 400
+    written, write_shard, filling.SHARD_TOKENS = [], shards.write_shard, 400
 
     def write_together(folder, name, *arguments):
         if not written:
@@ -111,7 +112,7 @@ def capture_with_another(recipe, barrier):
         written.append(name)
         write_shard(folder, name, *arguments)
 
-    files.write_shard = write_together
+    shards.write_shard = write_together
     capture(recipe)
     return written
 
@@ -134,7 +135,8 @@ def test_any_rows_of_any_prefix_read_back_as_written(seed, tmp_path):
     # Each starts with its own number, so that none is a prefix of another.
     documents = [np.append(n, random.integers(1 << 20, size=random.integers(200))) for n in range(9)]
     states = [
-        torch.tensor(random.normal(size=(len(d), layout.slots, layout.width)), dtype=dtype) for d in documents
+        torch.tensor(random.normal(size=(len(d), layout.slots, layout.hidden_size)), dtype=dtype)
+        for d in documents
     ]
 
     def pack_of(documents):
@@ -142,14 +144,16 @@ def test_any_rows_of_any_prefix_read_back_as_written(seed, tmp_path):
 
     def captured(numbers):
         joined = torch.cat([states[n] for n in numbers])
-        return pack_of([documents[n] for n in numbers]), Features(joined[:, :-1].flatten(1), joined[:, -1])
+        return pack_of([documents[n] for n in numbers]), HiddenStates(
+            joined[:, :-1].flatten(1), joined[:, -1]
+        )
 
-    files.create(tmp_path, header := files.describe(layout, "model", "weights"))
+    shards.create(tmp_path, header := shards.describe(layout, "model", "weights"))
     for name, shard in enumerate(np.array_split(random.permutation(9), random.integers(1, 5))):
-        files.write_shard(tmp_path, str(name), layout, map(captured, np.array_split(shard, 2)))
+        shards.write_shard(tmp_path, str(name), layout, map(captured, np.array_split(shard, 2)))
 
     cuts = [(n, random.integers(len(documents[n])) + 1) for n in random.integers(9, size=6)] + [(0, None)]
-    pack, cache = pack_of([documents[n][:cut] for n, cut in cuts]), files.CacheFiles(tmp_path, header)
+    pack, cache = pack_of([documents[n][:cut] for n, cut in cuts]), shards.CacheFiles(tmp_path, header)
     *places, absent = cache.locate(np.array([*map(record_name, pack.split()), record_name([9])], np.uint64))
     request = scattered(pack)
     features = read_mapped(cache.layout, request, [cache.record(place) for place in places], CPU)
@@ -184,7 +188,7 @@ def test_a_cache_that_is_not_this_runs_is_refused(recipe_file, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(UserError, match=f"{shard} is damaged"):
         check_cache(recipe_file)
-    header = recipe.feature_dir / files.HEADER
+    header = recipe.feature_dir / shards.HEADER
     header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="version 99"):
         check_cache(recipe_file)

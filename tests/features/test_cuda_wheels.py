@@ -14,9 +14,9 @@ pytestmark = pytest.mark.engines
 SCRIPT = """
 import sys
 from pathlib import Path
-from draftsmith.engines.stream.check import check_transport
-from draftsmith.engines.stream.commands import master_command
-from draftsmith.recipe import EngineSection
+from draftsmith.features.mooncake.transport_check import check_transport
+from draftsmith.engines.commands import master_command
+from draftsmith.recipe.schema import EngineSection
 print(master_command("127.0.0.1", 1, 2)[0])
 print(check_transport(EngineSection(), Path(sys.argv[1])))
 """

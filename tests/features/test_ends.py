@@ -5,16 +5,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from draftsmith.ends import load_ends
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import find_decoder, read_target
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.target.info import find_decoder, read_target
 from tests import tiny
 from tests.families import FAMILIES, save_family
 
 
 def ends_of(folder):
-    return load_ends(TargetSection(model=str(folder)), "cpu")
+    return load_embedding_and_head(TargetSection(model=str(folder)), "cpu")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

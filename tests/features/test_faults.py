@@ -9,18 +9,18 @@ import psutil
 import pytest
 import torch
 
+from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.record import record_name
-from draftsmith.engines.stream import source
-from draftsmith.engines.stream.client import is_ready
-from draftsmith.engines.stream.links import link_to
-from draftsmith.engines.stream.stage import Stage
-from draftsmith.engines.stream.store import Lost, Store, object_key
-from draftsmith.engines.stream.writer import RecordWriter
+from draftsmith.engines.transformers.stage import Stage
 from draftsmith.errors import UserError
-from draftsmith.run import train
-from draftsmith.train.capture import serve
+from draftsmith.features.mooncake import receiver
+from draftsmith.run.capture import serve
+from draftsmith.run.pipeline import train
 from draftsmith.train.trainer import Trainer
+from draftsmith.transport.links import link_to
+from draftsmith.transport.record import record_name
+from draftsmith.transport.store import Lost, Store, object_key
+from draftsmith.transport.writer import RecordWriter
 from tests.features.helpers import (
     CPU,
     Child,
@@ -33,7 +33,7 @@ from tests.features.helpers import (
     using,
     wait_for,
 )
-from tests.train.helpers import masters_of, recipe_with
+from tests.runs import masters_of, recipe_with
 
 STEPS = ["train.max_steps=12", "train.save_every=2", "train.precision=fp32"]
 
@@ -119,7 +119,7 @@ def drop_a_row():
 
 
 def test_an_engine_that_answers_without_whole_states_is_refused(recipe_file, master, monkeypatch):
-    monkeypatch.setattr(source, "ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(receiver, "ARRIVAL_SECONDS", 0)
     with (
         Engine(recipe_with(recipe_file), master, first=drop_a_row) as short,
         pytest.raises(UserError, match="states did not arrive"),
@@ -207,7 +207,7 @@ def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recip
             process.suspend()
             wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
             with monkeypatch.context() as patch, pytest.raises(UserError, match="frozen"):
-                patch.setattr(source, "QUIET_SECONDS", 0.1)
+                patch.setattr(receiver, "QUIET_SECONDS", 0.1)
                 stream.request(request)()
             process.resume()
             wait_for(lambda: stream.replicas.all[0].requests == 0)

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from draftsmith.engines import processes
-from draftsmith.engines.record import Layout, record_name
-from draftsmith.engines.sizes import LEAST_SEGMENT
-from draftsmith.engines.stream.store import Link, Store, object_key
-from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
 from draftsmith.errors import UserError
+from draftsmith.features.sizes import MIN_SEGMENT
+from draftsmith.transport.record import Layout, record_name
+from draftsmith.transport.store import Link, Store, object_key
+from draftsmith.transport.writer import RecordWriter, Settings, make_ticket
 from tests.features import nodes
 from tests.features.helpers import CPU, Child, Master, require_mooncake
 
@@ -59,7 +59,7 @@ def writer_at(master):
 
 def count_lost(writer, key, samples):
     """Of samples of one token, which a new trainer asks for."""
-    with closing(Store(writer.store.link, LEAST_SEGMENT)) as trainer:
+    with closing(Store(writer.store.link, MIN_SEGMENT)) as trainer:
         trainer.put({key: trainer.new_buffer(1, CPU)}, trainer.segment)
         documents = [[token] for token in range(samples)]
         writer.write(make_ticket(trainer, key, with_final=True), documents, 0, torch.ones(samples, 2, 4))

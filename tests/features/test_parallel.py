@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from draftsmith.run import train
+from draftsmith.run.capture import capture
+from draftsmith.run.pipeline import train
 from draftsmith.train import __main__ as entry
-from draftsmith.train.capture import capture
+from tests.distributed import launch
 from tests.features.helpers import using
-from tests.parallel import launch
-from tests.train.helpers import masters_of, metrics_of, recipe_with
+from tests.runs import masters_of, metrics_of, recipe_with
 
 # A flat learning rate, so that a short run is the start of a long one.
 OPTIONS = ["train.precision=fp32", "train.lr_decay=wsd", "train.warmup=0", "train.lr=1e-3"]

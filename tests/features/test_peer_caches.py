@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
 from draftsmith.errors import UserError
-from draftsmith.run import train
+from draftsmith.run.pipeline import train
 from tests.features.helpers import assert_features, losses_of, opened, reference_states, scattered
-from tests.train.helpers import recipe_with
+from tests.runs import recipe_with
 
 LAYERS = [1, 3, 5]
 

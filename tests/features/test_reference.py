@@ -9,14 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from draftsmith.engines.stream import reference, stage
-from draftsmith.engines.target import load_model
+from draftsmith.engines.transformers import stage
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import CaptureSpec, read_target
+from draftsmith.features.mooncake import reference
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import CaptureSpec, read_target
+from draftsmith.target.model import load_model
 from tests.families import FAMILIES, save_family
 from tests.features.helpers import Engine, opened, using
-from tests.train.helpers import recipe_with
+from tests.runs import recipe_with
 
 TOKENS = np.array([7, 200, 31, 7, 99, 5, 18, 250, 64, 1, 77, 120])
 

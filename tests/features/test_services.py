@@ -7,13 +7,13 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from draftsmith.engines.board import Board
+from draftsmith.distributed.rank_store import RankStore
+from draftsmith.engines.commands import check_engine, engine_command
 from draftsmith.engines.processes import Service, free_port, stop
-from draftsmith.engines.stream.commands import check_engine, engine_command
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection
+from draftsmith.recipe.schema import EngineSection
 from tests.features.helpers import Child, as_rank, have_ended, opened, spec_of, wait_for
-from tests.train.helpers import recipe_with
+from tests.runs import recipe_with
 
 SECRET = "made-up-5ecret"
 
@@ -77,12 +77,12 @@ def test_an_old_engine_and_one_that_wants_a_key_are_refused(tmp_path, monkeypatc
 def leave(rank, folder):
     with as_rank(rank, 2, folder / "rendezvous"):
         dist.all_reduce = dist.barrier = None  # a caller's group may be NCCL's, which takes no CPU tensor
-        board = Board()
-        board.close()
+        rank_store = RankStore()
+        rank_store.close()
         if rank:
             wait_for((folder / "go").exists)
         (folder / f"leaving-{rank}").touch()
-        board.leave()
+        rank_store.leave()
         return (folder / "leaving-1").exists()
 
 

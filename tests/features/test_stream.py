@@ -12,14 +12,15 @@ import pytest
 import torch
 
 from draftsmith.data.pack import Pack
-from draftsmith.engines import sizes
+from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.source import Request
-from draftsmith.engines.stream import rdma, start, store
-from draftsmith.engines.stream.client import Replicas
 from draftsmith.errors import UserError
-from draftsmith.run import train
-from draftsmith.train.capture import serve
+from draftsmith.features import sizes
+from draftsmith.features.mooncake import start
+from draftsmith.features.source import StatesRequest
+from draftsmith.run.capture import serve
+from draftsmith.run.pipeline import train
+from draftsmith.transport import rdma, store
 from tests import tiny
 from tests.features.helpers import (
     Child,
@@ -33,7 +34,7 @@ from tests.features.helpers import (
     spec_of,
     using,
 )
-from tests.train.helpers import recipe_with
+from tests.runs import recipe_with
 
 
 def count_requests(monkeypatch):
@@ -79,7 +80,7 @@ def test_objects_that_spill_into_another_segment_are_read_from_there(recipe_file
     recipe = recipe_with(recipe_file, *using(master, engine))
     opening, corpus = opened(recipe)
     request = scattered(corpus.pack([3, 1]))
-    with opening as source, closing(store.Store(source.store.link, sizes.LEAST_SEGMENT)) as other:
+    with opening as source, closing(store.Store(source.store.link, sizes.MIN_SEGMENT)) as other:
         for holder in (source.store, other):
             source.store.segment = holder.segment
             with source.capture(source.replicas.all[0], request.pack, True) as (key, _):
@@ -95,7 +96,7 @@ def test_after_2000_samples_the_store_is_as_empty_as_before(recipe_file, master,
     with opening as source:
         for _ in range(100):
             documents = list(generator.integers(256, size=(20, 8)))
-            window.append(source.request(Request.whole(Pack.of(range(20), documents, documents))))
+            window.append(source.request(StatesRequest.whole(Pack.of(range(20), documents, documents))))
             if len(window) == sizes.WINDOW:
                 window.popleft()()
             usage.append(master.metric("master_allocated_bytes"))
@@ -134,11 +135,11 @@ def test_full_packs_fit_whatever_the_number_of_layers(
     ]
     with Engine(recipe_with(recipe_file, *overrides), master) as engine:
         recipe = recipe_with(recipe_file, *overrides, *using(master, engine))
-        assert sizes.stream_sizes(spec_of(recipe), recipe, 128).segment > sizes.LEAST_SEGMENT
+        assert sizes.stream_sizes(spec_of(recipe), recipe, 128).segment > sizes.MIN_SEGMENT
         with opened(recipe)[0] as source:
             documents = np.random.default_rng(0).integers(256, size=(2 * sizes.WINDOW, rows // 128, 128))
             packs = [Pack.of(range(len(each)), each, each) for each in documents]
-            for wait in [source.request(Request.whole(pack)) for pack in packs]:
+            for wait in [source.request(StatesRequest.whole(pack)) for pack in packs]:
                 assert wait().aux.shape == (rows, count * 512)
     assert "failed" not in caplog.text
 
@@ -156,7 +157,7 @@ def test_a_window_of_one_pack_serves_steps_of_several_while_another_job_asks_the
 ):
     monkeypatch.setattr(sizes, "WINDOW", 1)
     opening, corpus = opened(recipe_with(recipe_file, *using(master, engine)))
-    request = Request.whole(corpus.pack([0, 1]))
+    request = StatesRequest.whole(corpus.pack([0, 1]))
     with opening as other, other.capture(other.replicas.all[0], request.pack, True) as (key, _):
         before = other.read(key, request).aux
         losses = losses_of(recipe_file, "run", *using(master, engine))
@@ -222,11 +223,11 @@ def test_an_engine_that_is_not_this_runs_is_refused(recipe_file, master, engine,
 
 
 def test_a_teacher_that_disagrees_with_the_engine_is_refused(recipe_file, master, engine, monkeypatch):
-    def with_wrong_head(*arguments, load=start.load_ends):
+    def with_wrong_head(*arguments, load=start.load_embedding_and_head):
         ends = load(*arguments)
         return replace(ends, teacher=replace(ends.teacher, head=ends.teacher.head.flip(0)))
 
-    monkeypatch.setattr(start, "load_ends", with_wrong_head)
+    monkeypatch.setattr(start, "load_embedding_and_head", with_wrong_head)
     with pytest.raises(UserError, match="wrong teacher"):
         train(recipe_with(recipe_file, *using(master, engine)))
 

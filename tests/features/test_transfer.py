@@ -14,24 +14,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from draftsmith.host import GIB
 
 from draftsmith.data.corpus import prepare
-from draftsmith.data.pack import Features
-from draftsmith.ends import load_ends
-from draftsmith.engines.board import Board
-from draftsmith.engines.cache import files
-from draftsmith.engines.cache.source import CacheSource, GpuDirectSource
-from draftsmith.engines.cache.tiers import DISK, MEMORY, Tiers
-from draftsmith.engines.sizes import GIB, layout_of, stream_sizes
-from draftsmith.engines.source import Request
-from draftsmith.engines.stream.client import Replicas
-from draftsmith.engines.stream.services import engine_settings
-from draftsmith.engines.stream.source import StreamSource
-from draftsmith.engines.stream.stage import Stage
-from draftsmith.engines.stream.store import Link, Store
-from draftsmith.engines.stream.writer import RecordWriter, make_ticket
+from draftsmith.distributed.rank_store import RankStore
+from draftsmith.engines.capture_client import Replicas
+from draftsmith.engines.transformers.stage import Stage
 from draftsmith.errors import UserError
-from draftsmith.recipe import Recipe
+from draftsmith.features.cache import shards
+from draftsmith.features.cache.reader import CacheSource, GpuDirectSource
+from draftsmith.features.cache.tiers import DISK, MEMORY, Tiers
+from draftsmith.features.mooncake.receiver import StreamSource
+from draftsmith.features.mooncake.services import engine_settings
+from draftsmith.features.sizes import layout_of, stream_sizes
+from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.transport.store import Link, Store
+from draftsmith.transport.writer import RecordWriter, make_ticket
 from tests.families import save_family
 from tests.features import nodes
 from tests.features.helpers import (
@@ -68,16 +68,16 @@ class Stores:
     def __init__(self, recipe, spec, corpus, way):
         self.recipe = recipe = recipe.model_copy(deep=True)
         self.spec, self.corpus, self.way, self.layout = spec, corpus, way, layout_of(spec)
-        self.ends, self.pack = load_ends(recipe.target, "cpu"), corpus.pack(range(len(LENGTHS)))
+        self.ends, self.pack = load_embedding_and_head(recipe.target, "cpu"), corpus.pack(range(len(LENGTHS)))
         recipe.cache.dir, recipe.cache.disk_gib, self.tiers = recipe.output_dir / way, 1, {}
         for name, rows in (("host", sum(LENGTHS)), ("host+ssd", sum(LENGTHS[:2]))):
             recipe.cache.memory_gib = rows * self.layout.token_bytes / GIB
-            self.tiers[name] = Tiers(recipe, self.layout, corpus, Board())
+            self.tiers[name] = Tiers(recipe, self.layout, corpus, RankStore())
         assert [set(each.tier) for each in self.tiers.values()] == [{MEMORY}, {MEMORY, DISK}]
-        blank = torch.zeros(sum(LENGTHS), spec.target.width)
-        files.create(recipe.cache.dir, files.describe(self.layout, "", self.ends.fingerprint))
-        features = Features(blank.repeat(1, len(AUX_LAYERS)), blank)
-        files.write_shard(recipe.cache.dir, "shard", self.layout, [(self.pack, features)])
+        blank = torch.zeros(sum(LENGTHS), spec.target.hidden_size)
+        shards.create(recipe.cache.dir, shards.describe(self.layout, "", self.ends.fingerprint))
+        features = HiddenStates(blank.repeat(1, len(AUX_LAYERS)), blank)
+        shards.write_shard(recipe.cache.dir, "shard", self.layout, [(self.pack, features)])
         self.cache = CacheSource(recipe, spec, corpus, self.ends)
         with self.cache.files.shards[0].open("r+b") as file:
             self.shard = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
@@ -92,11 +92,11 @@ class Stores:
 
     def readers(self, store):
         sizes, replicas = stream_sizes(self.spec, self.recipe, max(LENGTHS)), Replicas("transformers", [], 1)
-        stream = StreamSource(store, replicas, self.layout, sizes, self.ends, Board(), True)
+        stream = StreamSource(store, replicas, self.layout, sizes, self.ends, RankStore(), True)
         readers = {name: functools.partial(tiers.read, device=CPU) for name, tiers in self.tiers.items()}
         readers |= {"mooncake": functools.partial(stream.read, self.way), "files": self.cache.read}
         if torch.cuda.is_available():
-            ends = load_ends(self.recipe.target, "cuda")
+            ends = load_embedding_and_head(self.recipe.target, "cuda")
             try:
                 readers["gpudirect"] = GpuDirectSource(self.recipe, self.spec, self.corpus, ends).read
             except UserError as error:
@@ -166,7 +166,7 @@ def run_layout(name, is_spread, folder):
             for kind, read in stores[way].readers(store).items():
                 found[kind, way] = [
                     (request, read(request).aux.cpu().numpy(), read(request).final.cpu().numpy())
-                    for request in (Request.whole(pack), scattered(pack), scattered(pack, readers=2))
+                    for request in (StatesRequest.whole(pack), scattered(pack), scattered(pack, readers=2))
                 ]
     return produced, reference_states(recipe, pack, AUX_LAYERS).numpy(), found
 

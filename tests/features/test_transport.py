@@ -8,15 +8,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftsmith.engines.plugins import pages
 from draftsmith.engines.processes import free_port
-from draftsmith.engines.record import Layout, record_name
-from draftsmith.engines.stream import links, rdma, start, store
-from draftsmith.engines.stream.check import check_transport
-from draftsmith.engines.stream.links import link_to
-from draftsmith.engines.stream.writer import RecordWriter, Settings, make_ticket
+from draftsmith.engines.vllm import pages
 from draftsmith.errors import UserError
-from draftsmith.recipe import EngineSection
+from draftsmith.features.mooncake import start
+from draftsmith.features.mooncake.transport_check import check_transport
+from draftsmith.recipe.schema import EngineSection
+from draftsmith.transport import links, rdma, store
+from draftsmith.transport.links import link_to
+from draftsmith.transport.record import Layout, record_name
+from draftsmith.transport.writer import RecordWriter, Settings, make_ticket
 from tests.features.helpers import CPU, Child, as_rank, children_of, losses_of, using
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import read_target
 from tests.formats.drafts import make_teacher
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from draftsmith.models.algorithms import tensor_shapes
 from draftsmith.models.config import DraftConfig
-from draftsmith.teacher import Teacher
+from draftsmith.models.registry import tensor_shapes
+from draftsmith.target.teacher import Teacher
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 BLOCK = {"qk_norm": True, "mask_token_id": 258, "windows": (None, None), "aux_layers": (2, 4)}
@@ -54,11 +54,11 @@ def make_config(name, target, **changes):
         algorithm=algorithm,
         depth=4,
         target_layers=target.layers,
-        target_width=target.width,
+        target_hidden_size=target.hidden_size,
         aux_layers=(1, 3, 4),
         vocab_size=target.vocab_size,
         draft_vocab_size=target.vocab_size,
-        width=target.width,
+        width=target.hidden_size,
         intermediate_size=48,
         heads=4,
         kv_heads=2,
@@ -74,7 +74,7 @@ def make_config(name, target, **changes):
 
 def make_teacher(target):
     generator = torch.Generator().manual_seed(0)
-    return Teacher(*torch.randn(2, target.vocab_size, target.width, generator=generator))
+    return Teacher(*torch.randn(2, target.vocab_size, target.hidden_size, generator=generator))
 
 
 def make_tensors(config, teacher):
@@ -83,7 +83,7 @@ def make_tensors(config, teacher):
         name: torch.randn(shape, generator=generator) * 0.2 + ("norm" in name)
         for name, shape in tensor_shapes(config).items()
     }
-    if config.own_embedding and config.width == config.target_width:
+    if config.own_embedding and config.hidden_size == config.target_hidden_size:
         tensors["embed_tokens.weight"] += teacher.embedding
     if config.is_pruned:
         kept = torch.randperm(config.vocab_size, generator=generator)[: config.draft_vocab_size].sort().values

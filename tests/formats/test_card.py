@@ -6,10 +6,10 @@ import huggingface_hub.constants
 import pytest
 import yaml
 
-from draftsmith.models.formats import convert, write_draft
-from draftsmith.models.formats.card import is_hub_id, model_card
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import TargetInfo, read_target
+from draftsmith.formats import convert, write_draft
+from draftsmith.formats.card import is_hub_id, model_card
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import TargetInfo, read_target
 from tests.formats.drafts import make_config, make_tensors
 
 

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from draftsmith.errors import UserError
-from draftsmith.models.algorithms import tensor_shapes
-from draftsmith.models.formats import Checkpoint, files, load_draft, read_config, read_draft, write_draft
-from draftsmith.spec import TargetInfo
+from draftsmith.formats import Checkpoint, draft_files, load_draft, read_config, read_draft, write_draft
+from draftsmith.models.registry import tensor_shapes
+from draftsmith.target.info import TargetInfo
 from tests.formats.drafts import YARN, drafted_logits, make_config, make_tensors
 from tests.formats.published import BACKBONE, LAYOUTS, QWEN3, SLIDING, ZLAB, make_published, save, speculators
 
@@ -46,7 +46,7 @@ def test_file_formats(name, shards, target, teacher, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config_json))
     stored["midlayer.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
     files = {key: name if shards == 1 else name.replace(".", f"-{i % 2}.") for i, key in enumerate(stored)}
-    for file in set(files.values()):
+    for file in set(draft_files.values()):
         shard = {key: stored[key] for key in stored if files[key] == file}
         (torch.save if name.endswith(".bin") else save_file)(shard, tmp_path / file)
     if shards > 1:
@@ -162,7 +162,7 @@ def test_a_download_that_breaks_off_is_named(target, monkeypatch):
     def break_off(*_, **__):
         raise httpx.ReadError("connection reset")  # no OSError, unlike the Hub's refusals
 
-    monkeypatch.setattr(files, "snapshot_download", break_off)
+    monkeypatch.setattr(draft_files, "snapshot_download", break_off)
     with pytest.raises(UserError, match=r"Hub did not supply it\.\nconnection reset"):
         read_draft("someone/draft", target)
 

@@ -4,12 +4,12 @@ import shlex
 import pytest
 from transformers import AutoConfig
 
+from draftsmith.engines import advice
+from draftsmith.engines.support import min_versions, serve_commands, serving_problems
 from draftsmith.errors import UserError
-from draftsmith.models import advice
-from draftsmith.models.formats import min_versions, serve_commands, serving_problems
-from draftsmith.models.formats.card import model_card
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import read_target
+from draftsmith.formats.card import model_card
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.info import read_target
 from tests.formats.drafts import PORTABLE, SGLANG_ONLY, VARIANTS, VLLM_ONLY, make_config
 
 

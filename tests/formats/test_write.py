@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith.errors import UserError
-from draftsmith.models.formats import convert, read_draft, write, write_draft
-from draftsmith.recipe import TargetSection
+from draftsmith.formats import convert, read_draft, write, write_draft
+from draftsmith.recipe.schema import TargetSection
 from tests import tiny
+from tests.distributed.launch import FORKS
 from tests.formats.drafts import VARIANTS, make_config, make_tensors
 from tests.formats.published import make_published, save
-from tests.parallel.launch import FORKS
 
 
 @pytest.fixture

@@ -12,18 +12,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import draftsmith
-from draftsmith.data.pack import Features, Pack
-from draftsmith.models.algorithms import ALGORITHMS, build
-from draftsmith.models.compiler import compiled, rehearsal
-from draftsmith.models.kernel_choice import KernelChoice
-from draftsmith.models.kernels import flex_region
+from draftsmith.data.pack import Pack
+from draftsmith.features.source import HiddenStates
+from draftsmith.models.registry import ALGORITHMS, build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.models.rounds import choose_anchors, plan_pack
-from draftsmith.models.scoring import Totals
+from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.compiler import compiled, rehearsal
+from draftsmith.ops.kernels import flex_region
 from draftsmith.plan.step import silent_world
 from draftsmith.plan.tracing import META, Ledger
-from draftsmith.recipe import LossSection, ParallelSection, TrainSection
-from draftsmith.teacher import Teacher
+from draftsmith.recipe.schema import LossSection, ParallelSection, TrainSection
+from draftsmith.target.teacher import Teacher
+from draftsmith.train.micro_batch import choose_anchors, make_micro_batch
+from draftsmith.train.scoring import Totals
 from draftsmith.train.trainer import Trainer
 from tests.gpu_builds.cards import on_gpu
 from tests.models.cases import make_config
@@ -102,7 +103,7 @@ def _record(reached, algorithm, **options):
 
 def _score_a_pack(algorithm, head_width=128, is_training=True, ring=1, precision="bf16", attention="flex"):
     defaults = ALGORITHMS[algorithm].defaults
-    shape = {"width": WIDTH, "target_width": WIDTH, "intermediate_size": 12_288, "vocab_size": VOCAB}
+    shape = {"width": WIDTH, "target_hidden_size": WIDTH, "intermediate_size": 12_288, "vocab_size": VOCAB}
     shape |= {"heads": 32, "kv_heads": 8, "head_dim": head_width, "windows": (None,), "depth": defaults.depth}
     shape |= {"draft_vocab_size": defaults.vocab_size or VOCAB, "markov_rank": 256, "selector_rank": 256}
     config = make_config(algorithm, **shape)
@@ -116,8 +117,8 @@ def _score_a_pack(algorithm, head_width=128, is_training=True, ring=1, precision
 
     masks = [np.arange(length) > 100 for length in (300, 250)]
     pack = Pack.of(range(len(masks)), masks, masks)
-    plan = plan_pack(pack, choose_anchors(pack, None, [0]), trainer.tiling, META, world.sequence)
+    plan = make_micro_batch(pack, choose_anchors(pack, None, [0]), trainer.tiling, META, world.sequence)
     aux = table.new_empty(len(plan.aux_rows), len(config.aux_layers) * WIDTH)
-    features = Features(aux, table.new_empty(len(plan.final_rows), WIDTH))
+    features = HiddenStates(aux, table.new_empty(len(plan.final_rows), WIDTH))
     with kernels.in_use(), torch.set_grad_enabled(is_training):
         trainer.scorer.score(plan, features, Totals.zeros(config.depth, META))

@@ -21,7 +21,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 
-from draftsmith.models.kernel_choice import KernelChoice
+from draftsmith.ops.backend import KernelChoice
 
 GPU = torch.device("cuda", 0)
 

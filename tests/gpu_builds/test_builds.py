@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoModel, Qwen3Config
 
-from draftsmith.engines.attention import packing
-from draftsmith.engines.compiled_layers import CompiledLayers
-from draftsmith.models import kernels
+from draftsmith.ops import kernels
+from draftsmith.target.compiled_layers import CompiledLayers
+from draftsmith.target.packed_attention import packing
 from tests.gpu_builds.calls import HEAD_WIDTHS, find_regions, record_calls
 from tests.gpu_builds.cards import CARDS, GPU, L40S, build, misfits, on_gpu
 

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from draftsmith.data.pack import Features, Pack
-from draftsmith.group import ALONE, SequenceGroup
-from draftsmith.models.algorithms import build
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.group import ALONE, SequenceGroup
+from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.rounds import Tiling, choose_anchors, plan_pack
-from draftsmith.models.scoring import Scorer, Totals
-from draftsmith.teacher import Teacher
+from draftsmith.models.registry import build
+from draftsmith.target.teacher import Teacher
+from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.scoring import Scorer, Totals
 from tests.models.twin import Twin
 
 VOCAB, WIDTH = 48, 32
@@ -43,7 +44,7 @@ def make_config(variant, **changes):
     base = {
         "depth": 4,
         "target_layers": 6,
-        "target_width": WIDTH,
+        "target_hidden_size": WIDTH,
         "aux_layers": (1, 3, 5),
         "vocab_size": VOCAB,
     }
@@ -75,7 +76,7 @@ def make_pack(config, masks=MASKS, device="cpu"):
     states = torch.from_numpy(
         random.normal(size=(len(pack.tokens), len(config.aux_layers) + 1, WIDTH))
     ).float()
-    return pack, Features(states[:, :-1].flatten(1).to(device), states[:, -1].to(device))
+    return pack, HiddenStates(states[:, :-1].flatten(1).to(device), states[:, -1].to(device))
 
 
 def documents(pack, features):
@@ -87,11 +88,11 @@ def documents(pack, features):
 def plan_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None, group=None):
     tiling = Tiling(draft.config.depth, None, tile_rows, chunk_rows)
     anchors = choose_anchors(pack, None, [0]) if anchors is None else np.array(anchors)
-    return plan_pack(pack, anchors, tiling, draft.norm.weight.device, group or SequenceGroup())
+    return make_micro_batch(pack, anchors, tiling, draft.norm.weight.device, group or SequenceGroup())
 
 
 def rows_for(plan, features):
-    return Features(features.aux[plan.aux_rows], features.final[plan.final_rows])
+    return HiddenStates(features.aux[plan.aux_rows], features.final[plan.final_rows])
 
 
 def fast(draft, objective, pack, features, **tiling):

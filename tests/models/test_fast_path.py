@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftsmith.models.compiler import set_compilation
-from draftsmith.models.losses import Objective
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.recipe import LossSection
+from draftsmith.ops.compiler import set_compilation
+from draftsmith.ops.losses import Objective
+from draftsmith.recipe.schema import LossSection
 from tests.models import cases
 
 EVERY_TERM = {"ce": 0.3, "kl": 0.5, "tv": 0.7, "l1": 0.2, "lk_log": 0.4, "lk_hybrid": 0.6}

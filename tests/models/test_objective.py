@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from draftsmith.ops.device import argmax
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from draftsmith.data.pack import Features, Pack
-from draftsmith.group import ALONE
-from draftsmith.models.losses import Objective, make_lesson, score_logits
-from draftsmith.models.scoring import Scorer, Totals
-from draftsmith.teacher import argmax
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.group import ALONE
+from draftsmith.features.source import HiddenStates
+from draftsmith.ops.losses import Objective, score_logits, teacher_distribution
+from draftsmith.train.scoring import Scorer, Totals
 from tests.models import cases
 
 CE = Objective({"ce": 1.0}, decay=0.5)
@@ -50,7 +51,7 @@ def scripted_totals(guesses, labels, teacher_choices=None):
     draft.logits = lambda hidden, previous: torch.eye(20)[guesses][None] + 0 * hidden[..., :1]
     draft.teacher.head.copy_(torch.eye(cases.VOCAB, cases.WIDTH))
     pack = Pack.of([0], [np.array([0, 0, *labels])], [np.ones(5)])
-    features = Features(
+    features = HiddenStates(
         torch.randn(5, cases.WIDTH), torch.eye(cases.WIDTH)[[0, *(teacher_choices or labels), 0]]
     )
     totals, plan = Totals.zeros(3, torch.device("cpu")), cases.plan_of(draft, pack, anchors=[1])
@@ -84,7 +85,7 @@ def test_a_draft_near_its_teacher_gets_an_accurate_gradient_from_bf16_logits():
     logits = (teacher + 0.05 * torch.randn(4, 4096)).bfloat16()
     rows, objective = torch.arange(4)[None], Objective({"kl": 1.0}, decay=1)
     _, gradient = score_logits(
-        logits[None], rows, rows >= 0, rows, make_lesson(teacher, None), objective, False
+        logits[None], rows, rows >= 0, rows, teacher_distribution(teacher, None), objective, False
     )
     expected = logits.double().softmax(-1) - teacher.double().softmax(-1)
     assert (gradient[0] - expected).norm() < 0.005 * expected.norm()

@@ -49,7 +49,7 @@ class Twin:
         if c.norm_before_fc:
             aux = self.rms("input_norm", aux)
         if c.fc_norm:
-            parts = aux.split(c.target_width, -1)
+            parts = aux.split(c.target_hidden_size, -1)
             aux = torch.cat([self.rms(f"fc_norm.{n}", part) for n, part in enumerate(parts)], -1)
         h, outputs, inputs = self.linear("fc", aux), [], [[] for _ in c.windows]
         for step in range(c.depth):

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from draftsmith import run
-from draftsmith.engines.stream import stage
-from draftsmith.recipe import EngineSection, ParallelSection, TargetSection
-from draftsmith.recipe_file import load_recipe
-from draftsmith.spec import read_target
-from draftsmith.train.world import join_world
+from draftsmith.distributed.world import join_world
+from draftsmith.engines.transformers import stage
+from draftsmith.recipe.schema import EngineSection, ParallelSection, TargetSection
+from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.run import pipeline
+from draftsmith.target.info import read_target
 
 
 def stored(tensors):
@@ -25,8 +25,8 @@ def local(weights):
 
 
 def held_by_trainer(recipe):
-    with patch.object(run, "Loop", wraps=run.Loop) as loop:
-        run.train(recipe)
+    with patch.object(pipeline, "Loop", wraps=pipeline.Loop) as loop:
+        pipeline.train(recipe)
     trainer = loop.call_args.args[0]
     trained, optimizer = [w for w in trainer.draft.parameters() if w.requires_grad], trainer.optimizer
     moments = [tensor for state in optimizer.adam.state.values() for tensor in state.values()]

@@ -13,18 +13,18 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
-from draftsmith.models.algorithms import build_empty
+from draftsmith.models.registry import build_empty
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.memory import estimate_training_memory
-from draftsmith.plan.show import format_memory
 from draftsmith.plan.target import EmptyTarget
-from draftsmith.recipe import TargetSection
-from draftsmith.run import train
-from draftsmith.spec import read_target
-from draftsmith.train.describe import describe
+from draftsmith.plan.text import format_memory
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.run.pipeline import train
+from draftsmith.target.info import read_target
+from draftsmith.train.job import describe
 from tests.families import FAMILIES, save_family
-from tests.test_configs import KEYS, TARGETS
-from tests.train.helpers import metrics_of, recipe_with
+from tests.recipe.test_configs import KEYS, TARGETS
+from tests.runs import metrics_of, recipe_with
 
 GIB = 1 << 30
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -11,14 +11,14 @@ from draftsmith.plan.machine import Machine
 from draftsmith.plan.memory import Setting
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.plan.workload import Workload
-from draftsmith.recipe import EngineSection, TargetSection
-from draftsmith.spec import read_target
-from draftsmith.train.describe import describe_shapes
+from draftsmith.recipe.schema import EngineSection, TargetSection
+from draftsmith.target.info import read_target
+from draftsmith.train.job import describe_shapes
 from tests import tiny
+from tests.distributed import launch
 from tests.families import EXPERTS, save_family
-from tests.parallel import launch
 from tests.plan import held
-from tests.train.helpers import recipe_with, write_recipe
+from tests.runs import recipe_with, write_recipe
 
 # A width of 70 and a head of 101 rows leave uneven shards, and DSpark's one-row head leaves empty ones.
 UNEVEN = ["draft.intermediate_size=70", "draft.vocab_size=101", "train.precision=bf16"]

@@ -18,13 +18,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import yaml
+from tests.train.helpers import metrics_of, write_chats
 
 from draftsmith.cli import main
 from draftsmith.models.dflash2 import DFlash2
 from draftsmith.train.tracking import Tracker
 from tests import tiny
 from tests.bench.server import FaultyServer
-from tests.train.helpers import metrics_of, write_chats
 
 HERE = Path(__file__).parent.resolve()
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3}

@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from html.parser import HTMLParser
 
-from draftsmith.recipe import Recipe
-from draftsmith.recipe_file import write_run_recipe
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import write_run_recipe
 
 
 class Page(HTMLParser):

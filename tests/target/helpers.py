@@ -4,8 +4,8 @@ import tempfile
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftsmith.engines.target import load_target
-from draftsmith.recipe import TargetSection
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.model import load_target
 from tests.families import save_family
 
 

@@ -9,18 +9,19 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import enable_progress_bar
 
 from draftsmith.data.pack import Pack
-from draftsmith.engines import attention, local
-from draftsmith.engines.local import LocalSource
-from draftsmith.engines.source import Request
-from draftsmith.engines.target import Target, load_target
 from draftsmith.errors import UserError
-from draftsmith.models.flash import torch_flash
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import CaptureSpec, read_target
-from draftsmith.teacher import median_error
+from draftsmith.features import local
+from draftsmith.features.local import LocalSource
+from draftsmith.features.source import StatesRequest
+from draftsmith.ops.flash import torch_flash
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target import packed_attention
+from draftsmith.target.info import CaptureSpec, read_target
+from draftsmith.target.model import Target, load_target
+from draftsmith.target.teacher import median_error
 from tests import tiny
 from tests.families import FAMILIES, save_family
-from tests.models.flash_on_cpu import flash_on_cpu
+from tests.ops.flash_on_cpu import flash_on_cpu
 from tests.target.helpers import load_family, random_prompt
 
 
@@ -30,12 +31,12 @@ def capture(target, documents, aux_layers=(1, 3, 5), with_final=True, source=Non
     )
     source = source or LocalSource(target, CaptureSpec(target.info, aux_layers))
     rows = np.arange(len(pack.tokens))
-    return source, source.request(Request(pack, rows, rows if with_final else rows[:0]))()
+    return source, source.request(StatesRequest(pack, rows, rows if with_final else rows[:0]))()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_states_and_teacher_equal_transformers_on_each_document(family, monkeypatch):
-    monkeypatch.setattr(attention, "MOST_QUERIES", 16)
+    monkeypatch.setattr(packed_attention, "MAX_QUERIES", 16)
     monkeypatch.setattr(local, "CPU_ROWS", 64)
     target, reference = load_family(family)
     documents = [random_prompt(length) for length in (5, 40, 1, 70, 9)]
@@ -54,7 +55,7 @@ def test_one_flash_call_a_layer_equals_each_document_by_itself(family, monkeypat
     target, _ = load_family(family)
     documents = [random_prompt(length) for length in (5, 40, 1, 9)]
     source, expected = capture(target, documents)
-    monkeypatch.setattr(attention, "find_flash", lambda *_: torch_flash)
+    monkeypatch.setattr(packed_attention, "find_flash", lambda *_: torch_flash)
     with flash_on_cpu() as calls:
         _, features = capture(target, documents, source=source)
     assert calls == [55] * 6

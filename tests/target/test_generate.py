@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from draftsmith.engines.generate import Request, generate
-from draftsmith.engines.sampling import Sampling, sample
-from draftsmith.engines.target import load_target
-from draftsmith.recipe import TargetSection
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.generate import GenerationRequest, generate
+from draftsmith.target.model import load_target
+from draftsmith.target.sampling import Sampling, sample
 from tests import tiny
 from tests.families import FAMILIES
 from tests.target.helpers import load_family, random_prompt, reference_answer
@@ -17,7 +17,7 @@ from tests.target.helpers import load_family, random_prompt, reference_answer
 def test_batched_answers_equal_transformers_one_by_one(family):
     target, reference = load_family(family)
     sizes = [(3, 2), (5, 14), (12, 1), (20, 3), (26, 9), (27, 2), (28, 4), (29, 2), (31, 5)]
-    requests = [Request(random_prompt(length), limit) for length, limit in sizes]
+    requests = [GenerationRequest(random_prompt(length), limit) for length, limit in sizes]
     stop_ids = reference_answer(reference, requests[4].prompt, 6)[-1:]
     answered = list(generate(target, list(requests), Sampling(), stop_ids, batch_size=8))
     assert sorted(map(id, answered)) == sorted(map(id, requests))
@@ -27,9 +27,9 @@ def test_batched_answers_equal_transformers_one_by_one(family):
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
 def test_prefill_in_chunks_changes_nothing(family, monkeypatch):
-    monkeypatch.setattr("draftsmith.engines.generate.PREFILL_TOKENS", {"cpu": 1})
+    monkeypatch.setattr("draftsmith.target.generate.PREFILL_TOKENS", {"cpu": 1})
     target, reference = load_family(family)
-    requests = [Request(random_prompt(length), 4) for length in (3, 30, 49)]
+    requests = [GenerationRequest(random_prompt(length), 4) for length in (3, 30, 49)]
     for request in generate(target, requests, Sampling(), (), batch_size=8):
         assert request.answer == reference_answer(reference, request.prompt, 4)
 
@@ -37,7 +37,7 @@ def test_prefill_in_chunks_changes_nothing(family, monkeypatch):
 def test_a_purely_recurrent_target_is_batched_too(tmp_path):
     folder = str(tiny.save_target(tmp_path, "mamba"))
     target = load_target(TargetSection(model=folder), "cpu")
-    requests = [Request(random_prompt(length), 6) for length in (12, 26)]
+    requests = [GenerationRequest(random_prompt(length), 6) for length in (12, 26)]
     for request in generate(target, requests, Sampling(), (), batch_size=8):
         reference = AutoModelForCausalLM.from_pretrained(folder)
         assert request.answer == reference_answer(reference, request.prompt, 6)
@@ -48,7 +48,7 @@ def test_sampled_answers_follow_their_seed_and_the_cache_keeps_to_its_budget():
     held = []
 
     def answers(**limits):
-        requests = [Request(random_prompt(9), 60, random.Random(seed)) for seed in range(3)]
+        requests = [GenerationRequest(random_prompt(9), 60, random.Random(seed)) for seed in range(3)]
         list(generate(target, list(requests), Sampling(temperature=1.0), (), batch_size=8, **limits))
         return [request.answer for request in requests]
 

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from draftsmith.engines.hub_kernels import avoid_hub_kernels
-from draftsmith.engines.target import load_target
 from draftsmith.errors import UserError
-from draftsmith.recipe import TargetSection
-from draftsmith.spec import target_config
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.hub_kernels import avoid_hub_kernels
+from draftsmith.target.info import target_config
+from draftsmith.target.model import load_target
 
 
 def with_config(target, folder, **keys):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from draftsmith.recipe import TrainSection
+from draftsmith.distributed.world import World
+from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.optimizer import Optimizer, learning_rate, muon_momentum
-from draftsmith.train.world import World
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])

@@ -1,0 +1,197 @@
+"""Time a server without the draft, then with it, on the same requests."""
+
+import itertools
+import logging
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.bench.compare import compare, differences
+from draftsmith.bench.options import BenchOptions, Urls
+from draftsmith.bench.replay import Pass, replay
+from draftsmith.bench.requests import RequestSet
+from draftsmith.bench.summary import Timing, summarise
+from draftsmith.data.template import load_template
+from draftsmith.engines.client import Expected, Server
+from draftsmith.engines.launch import Launcher, find_engine
+from draftsmith.engines.support import min_versions, serve_commands, serve_notes, serving_problems
+from draftsmith.engines.versions import check_engine_version
+from draftsmith.errors import UserError
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.subject import Subject
+from draftsmith.formats import read_draft, without_copies
+from draftsmith.formats.draft_files import CONFIG, fetch, read_json
+from draftsmith.models.resolve import check_config
+from draftsmith.recipe.schema import EngineSection
+from draftsmith.recipe.yaml_file import check_no_secret_is_masked
+from draftsmith.redaction import redact
+from draftsmith.report import identify_draft
+from draftsmith.target.fingerprint import find_fingerprint
+from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.info import read_target
+from draftsmith.target.sampling import Sampling
+
+WARM_UP_TOKENS = 16
+COMPARED_PROMPTS, COMPARED_TOKENS = 8, 128
+RESERVED_POSITIONS = 64  # of a given server's context, for drafted tokens
+
+logger = logging.getLogger(__name__)
+
+
+def bench(
+    subject: Subject, options: BenchOptions, section: EngineSection, logs: Path, urls: Urls | None = None
+) -> dict[str, Any]:
+    job = _Bench(subject, options)
+    try:
+        engine = job.use_servers(urls, section.timeout) if urls else job.start_servers(section, logs)
+    except UserError as error:  # it may quote an engine's log, which repeats the engine's arguments
+        raise UserError(redact(str(error))) from None
+    comparison = job.compare()
+    summary = summarise(job.timings, job.requests, job.template.stop_ids)
+    return {
+        "version": 1,
+        "engine": engine,
+        "target": subject.target.model,
+        "draft": subject.draft or (urls and urls.with_draft),
+        "draft_id": job.draft_id,
+        "target_fingerprint": job.fingerprint,
+        "prompts": len(job.requests),
+        "temperature": options.temperature,
+        "runs": summary["runs"],
+        "best": summary["best"],
+        "comparison": comparison,
+        "warnings": [redact(warning) for warning in job.warnings + summary["warnings"]],
+        "serve_commands": job.serve_commands(summary["best"], engine),
+        "serve_notes": serve_notes(job.checkpoint.config, job.info) if job.checkpoint else {},
+    }
+
+
+class _Bench:
+    def __init__(self, subject: Subject, options: BenchOptions) -> None:
+        self.subject, self.options, self.loads = subject, options, sorted(set(options.concurrency))
+        self.sampling = Sampling.of(options)
+        self.chats = read_prompts(subject.prompts)
+        self.info = read_target(subject.target)
+        self.template = load_template(subject.target, subject.chat_template, subject.template_options)
+        self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
+        self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
+        self.draft_id = subject.draft and identify_draft(subject.draft)
+        self.fingerprint = find_fingerprint(subject.target.model)
+        self.requests: list[GenerationRequest] = []
+        self.timings: list[Timing] = []
+        self.warnings: list[str] = []
+        self.compared: tuple[list[GenerationRequest], Pass] | None = None
+
+    def start_servers(self, section: EngineSection, logs: Path) -> str:
+        assert self.checkpoint and self.subject.draft
+        check_no_secret_is_masked(section)
+        engine = find_engine(section, "--python")
+        self.checkpoint = without_copies(self.checkpoint, self.subject.target)
+        config = self.checkpoint.config
+        if problems := serving_problems(config, self.info)[engine]:
+            raise UserError(
+                " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
+            )
+        python = str(section.python or sys.executable)
+        check_engine_version(python, engine, min_versions(config)[engine], "This draft")
+        depths = sorted(set(self.options.draft_tokens) or {-(-config.depth // part) for part in (4, 2, 1)})
+        flags = {depth: self._speculation(engine, depth) for depth in depths}
+        workload = self._workload(self.info.max_positions)
+        launcher = Launcher(engine, section, self.subject.target, self.template, workload.longest)
+        with launcher.start(logs / "bench-no-draft") as [server]:
+            self._time_baseline(server, workload)
+        failures = {}
+        for depth in depths:
+            try:
+                with launcher.start(logs / f"bench-{depth}-tokens", flags[depth]) as [server]:
+                    self._time_draft(server, depth, is_compared=depth == depths[-1])
+            except UserError as error:
+                failures[depth] = error
+        if all(timing.draft_tokens == 0 for timing in self.timings):
+            raise failures[depths[-1]]
+        self.warnings += [f"With {depth} draft tokens: {error}" for depth, error in failures.items()]
+        return engine
+
+    def use_servers(self, urls: Urls, timeout: float) -> str:
+        expected = Expected(self.subject.target.model, self.template, urls.served_model, "--served-model")
+        plain, drafting = (Server(url, expected, timeout) for url in (urls.without, urls.with_draft))
+        contexts = [server.model.max_model_len for server in (plain, drafting)]
+        limit = min([self.info.max_positions, *(size - RESERVED_POSITIONS for size in contexts if size)])
+        self._time_baseline(plain, self._workload(limit))
+        self._time_draft(drafting, None, is_compared=True)
+        return drafting.model.owned_by or "unknown"
+
+    def _speculation(self, engine: str, depth: int) -> list[str]:
+        """The flags of the printed serve command, so that what is timed is what the user is told to run."""
+        assert self.checkpoint and self.subject.draft
+        config, draft = replace(self.checkpoint.config, depth=depth), Path(self.subject.draft).expanduser()
+        check_config(config)
+        words = shlex.split(serve_commands(draft, config, self.info)[engine])
+        return list(itertools.dropwhile(lambda word: not word.startswith("--speculative"), words))
+
+    def _workload(self, limit: int) -> RequestSet:
+        count = self.options.count(self.loads[-1], len(self.chats))
+        return RequestSet(self.chats, self.template, count, self.options.max_new_tokens, limit)
+
+    def _time_baseline(self, server: Server, workload: RequestSet) -> None:
+        logger.info("Answering %d chats without the draft, to fix their lengths.", len(workload.first_turns))
+        self.requests = workload.record(server, self.sampling, self.loads[-1])
+        for concurrency in self.loads:
+            timed = self._time(server, concurrency, "without the draft")
+            if timed.acceptance:
+                raise UserError(f"The server at {server.url} has a draft, so it cannot be the baseline.")
+            self.timings.append(Timing(concurrency, 0, timed))
+
+    def _time_draft(self, server: Server, depth: int | None, is_compared: bool) -> None:
+        for concurrency in self.loads:
+            timed = self._time(
+                server, concurrency, f"with {depth} draft tokens" if depth else "with the draft"
+            )
+            counted = len(timed.acceptance.accepted) if timed.acceptance else None
+            self.timings.append(Timing(concurrency, depth or counted or None, timed))
+        if is_compared and self.options.compare and self.checkpoint:
+            requests = _cut(self.requests[:COMPARED_PROMPTS], COMPARED_TOKENS)
+            served = replay(
+                server, requests, len(requests), len(requests), Sampling(), self.template, stops=True
+            )
+            self.compared = (requests, served) if served.acceptance else None
+
+    def _time(self, server: Server, concurrency: int, description: str) -> Pass:
+        settings = concurrency, self.sampling, self.template
+        replay(server, _cut(self.requests, WARM_UP_TOKENS), concurrency, *settings)
+        timed = replay(server, self.requests, self.options.count(concurrency, len(self.requests)), *settings)
+        logger.info(
+            "Concurrency %d, %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
+        )
+        return timed
+
+    def compare(self) -> dict[str, Any] | None:
+        """After the engines have stopped, when their GPUs are free."""
+        if not (self.compared and self.checkpoint):
+            return None
+        logger.info("Decoding %d of the answers here, to compare acceptance.", len(self.compared[0]))
+        try:
+            comparison = compare(self.subject.target, self.checkpoint, *self.compared)
+        except (UserError, torch.OutOfMemoryError) as error:
+            self.warnings.append(f"Served acceptance was not compared with Draftsmith's. {error}")
+            return None
+        self.warnings += differences(comparison)
+        return comparison
+
+    def serve_commands(self, best: list[dict[str, Any]], engine: str) -> dict[str, str]:
+        """With the number of tokens that won at the lightest load where any did."""
+        if not (self.checkpoint and self.subject.draft):
+            return {}
+        config = self.checkpoint.config
+        depth = next((load["draft_tokens"] for load in best if load["draft_tokens"]), config.depth)
+        commands = serve_commands(self.subject.draft, replace(config, depth=depth), self.info)
+        # Another trainer's layout may hold keys that only one engine reads, so vouch only for the one timed.
+        return {name: command for name, command in commands.items() if self.is_export or name == engine}
+
+
+def _cut(requests: list[GenerationRequest], tokens: int) -> list[GenerationRequest]:
+    return [replace(request, max_new_tokens=min(request.max_new_tokens, tokens)) for request in requests]

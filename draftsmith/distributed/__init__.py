@@ -1,0 +1,1 @@
+"""The mesh of ranks, its collectives, and sequence-parallel attention."""

@@ -1,0 +1,263 @@
+"""One OpenAI-compatible server. Prompts go as token ids, so its chat template and parsers play no part."""
+
+import copy
+import logging
+import os
+import re
+import ssl
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+
+from draftsmith.data.rows import Chat
+from draftsmith.data.template import ChatTemplate
+from draftsmith.engines.processes import Service
+from draftsmith.errors import UserError
+from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.sampling import Sampling
+
+KEY_VARIABLE = "DRAFTSMITH_API_KEY"
+CONNECT_SECONDS = 10
+GREETING_ATTEMPTS, GREETING_PAUSE = 3, 1.0
+# Words only: releases of one tokenizer can differ in how they split digits and punctuation.
+PROBE = "Whereas speculative decoding verifies several guesses at once the lighthouse keeper hummed quietly"
+MAX_ADDED_TOKENS = 2  # that a tokenizer puts around a text
+PROBE_TOKENS = 4
+EXCHANGE = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
+
+logger = logging.getLogger(__name__)
+
+
+class Failure(Exception):
+    """The same request may work later, or on another server."""
+
+
+class Unavailable(Failure):
+    """The server is busy, slow or away, which says nothing about the request."""
+
+
+class Refusal(Failure):
+    """The server finds fault with this request."""
+
+
+class _Model(BaseModel):
+    id: str
+    root: str | None = None  # the folder or Hub id that was loaded
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(BaseModel):
+    data: list[_Model] = Field(min_length=1)
+
+
+class _Choice(BaseModel):
+    text: str = ""
+    finish_reason: str | None = None
+    token_ids: list[NonNegativeInt] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Reply(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+    sglext: dict[str, Any] | None = None  # SGLang's additions
+    seconds: float = 0
+
+    def tokens(self, template: ChatTemplate) -> list[int]:
+        """All that were generated. From a server that returns only text, that text tokenised."""
+        choice = self.choices[0]
+        if choice.token_ids:
+            return choice.token_ids
+        tokens = template.tokenizer.encode(choice.text, add_special_tokens=False, verbose=False)
+        if choice.finish_reason == "stop":
+            tokens.append(template.samples(EXCHANGE)[0].tokens[-1])  # how the template ends an answer
+        return tokens
+
+
+def completion(request: GenerationRequest, sampling: Sampling, template: ChatTemplate) -> dict[str, Any]:
+    """Every sampling setting is stated, since a server fills in the rest from the model's own defaults."""
+    seed = {} if sampling.is_greedy else {"seed": copy.copy(request.randomness).getrandbits(31)}
+    return {
+        "prompt": request.prompt,
+        "max_tokens": request.max_new_tokens,
+        "temperature": 0 if sampling.is_greedy else sampling.temperature,
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p,
+        **{"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+        "stop_token_ids": sorted(template.stop_ids),
+        "skip_special_tokens": False,
+        "return_token_ids": True,
+        **seed,
+    }
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a server has to serve."""
+
+    target: str
+    template: ChatTemplate
+    served_model: str | None = None  # the user's word for which of the server's models is the target
+    setting: str = "regenerate.served_model"  # how that word is given
+
+
+class Server:
+    """Made only once it has shown that it serves the target. `service` is its process, if started here."""
+
+    def __init__(self, url: str, expected: Expected, timeout: float, service: Service | None = None) -> None:
+        self.url, self.service = _api_url(url), service
+        self._key = "" if service else _api_key()
+        # Through no proxy. No connection is kept: a server may close an idle one just as it is used.
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            verify=ssl.create_default_context(),
+            trust_env=False,
+        )
+        self._probe = expected.template.tokenizer.encode(PROBE, add_special_tokens=False)
+        deadline = time.monotonic() + timeout
+        for attempt in range(1, GREETING_ATTEMPTS + 1):
+            try:
+                self.model = self._find_model(expected)
+                self._check_tokenizer(expected)
+                break
+            except Failure as failure:
+                if attempt == GREETING_ATTEMPTS or time.monotonic() > deadline:
+                    raise UserError(self.explain(failure)) from None
+                time.sleep(GREETING_PAUSE)
+
+    def complete(self, body: dict[str, Any]) -> Reply:
+        start = time.perf_counter()
+        reply = _parse(Reply, self._send(f"{self.url}/completions", {"model": self.model.id, **body}))
+        reply.seconds, choice = time.perf_counter() - start, reply.choices[0]
+        if choice.finish_reason not in ("stop", "length"):
+            raise Failure(f"an answer ended with {choice.finish_reason!r}")
+        if choice.finish_reason == "length" and not (choice.token_ids or choice.text):
+            raise Refusal("an empty answer")
+        return reply
+
+    def answers_others(self, body: dict[str, Any]) -> bool:
+        """Whether a request like this one, but with a short and harmless prompt, gets an answer."""
+        try:
+            self.complete(body | {"prompt": self._probe, "max_tokens": min(body["max_tokens"], PROBE_TOKENS)})
+        except (Failure, UserError):
+            return False
+        return True
+
+    def metrics(self) -> str:
+        """Prometheus's text format, or nothing if the server has none."""
+        try:
+            return self._send(self.url.removesuffix("/v1") + "/metrics")
+        except (Failure, UserError):
+            return ""
+
+    def explain(self, failure: Failure) -> str:
+        log = f"\n{self.service.report()}" if self.service else ""
+        return f"The server at {self.url} failed: {failure}.{log}"
+
+    def _send(self, url: str, body: dict[str, Any] | None = None) -> str:
+        try:
+            response = self._http.request("POST" if body else "GET", url, json=body)
+        except httpx.HTTPError as error:
+            kind = Unavailable if isinstance(error, httpx.TimeoutException | httpx.ConnectError) else Failure
+            raise kind(f"no answer ({type(error).__name__}: {error})") from None
+        if response.is_success:
+            return response.text
+        status = response.status_code
+        text = response.text.replace(self._key, "***") if self._key else response.text
+        problem = f"status {status}, {' '.join(text.split())[:300]}"
+        if status in (408, 409, 429, 502, 503, 504):
+            raise Unavailable(problem)
+        if status >= 500:
+            raise Failure(problem)
+        if status in (400, 413, 422):
+            raise Refusal(problem)
+        remedy = f"Put its API key in {KEY_VARIABLE}" if status in (401, 403) else "Check the URL"
+        raise UserError(f"{url} answers with {problem}. {remedy}.")
+
+    def _find_model(self, expected: Expected) -> _Model:
+        models = _parse(_Models, self._send(f"{self.url}/models")).data
+        if self.service:
+            return models[0]
+        for model in models:
+            is_target = _is_same_model(model.root or model.id, expected.target)
+            if model.id == expected.served_model or (is_target and not expected.served_model):
+                if not is_target:
+                    logger.info("Taking %s for %s.", model.root or model.id, expected.target)
+                return model
+        names = [m.id if m.root in (None, m.id) else f"{m.id} (from {m.root})" for m in models[:10]]
+        raise UserError(
+            f"{self.url} serves {', '.join(names)}, not {expected.served_model or expected.target}. "
+            f"If that is the target under another name, give the name in {expected.setting}."
+        )
+
+    def _check_tokenizer(self, expected: Expected) -> None:
+        reply = self.complete({"prompt": PROBE, "max_tokens": 1, "temperature": 0, "return_token_ids": True})
+        ours = self._probe
+        added = range(MAX_ADDED_TOKENS + 1)
+        if theirs := reply.choices[0].prompt_token_ids:
+            is_same = any(theirs[start : start + len(ours)] == ours for start in added)
+        else:
+            count = reply.usage and reply.usage.prompt_tokens
+            is_same = not count or count - len(ours) in added
+        if not is_same:
+            raise UserError(
+                f"{self.url} has another tokenizer than {expected.target}. Serve the target there."
+            )
+        if not reply.choices[0].token_ids:
+            logger.warning("%s returns no token ids, so its answers' text is tokenised here.", self.url)
+
+
+def _parse(shape: Any, text: str) -> Any:
+    try:
+        return shape.model_validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f"{part}: " for part in problem["loc"])
+        raise Failure(f"a reply is not in OpenAI's form ({place}{problem['msg']})") from None
+
+
+def _api_url(url: str) -> str:
+    if "@" in url or "?" in url:
+        raise UserError(f"A server's URL may hold no password or query. Put an API key in {KEY_VARIABLE}.")
+    try:
+        parts = httpx.URL(url)
+    except httpx.InvalidURL:
+        parts = httpx.URL()
+    if parts.scheme not in ("http", "https") or not parts.host or (parts.port or 0) > 65535:
+        raise UserError(f"'{url}' is not a server's URL. Write it as http://127.0.0.1:8000/v1.")
+    return url.rstrip("/") + "/v1" * (parts.path == "/")
+
+
+def _api_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):  # the HTTP library's own error would quote it
+        raise UserError(f"{KEY_VARIABLE} holds characters that no API key has.")
+    return key
+
+
+def _is_same_model(served: str, target: str) -> bool:
+    """Two folders, or two Hub ids, must be the same. A folder or a bare name may be named after an id."""
+
+    def plain(name: str) -> str:
+        cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/", name)
+        return "/".join(cached.groups()) if cached else name.rstrip("/")
+
+    is_folder = Path(target).is_dir()
+    served, target = plain(served), plain(str(Path(target).resolve()) if is_folder else target)
+    if served.startswith("/") and target.startswith("/"):
+        return str(Path(served).resolve()) == target
+    if all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in (served, target)):
+        return served.lower() == target.lower()
+    return Path(served).name.lower() == Path(target).name.lower()

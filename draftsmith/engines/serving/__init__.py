@@ -1,1 +1,0 @@
-"""Answers from vLLM, SGLang or any other OpenAI-compatible server, given or started here."""

@@ -1,0 +1,12 @@
+"""SGLang. It imports this through an entry point, even when it only serves, so nothing else is loaded here."""
+
+import os
+
+from draftsmith.transport import SETTINGS_VARIABLE
+
+
+def register() -> None:
+    if SETTINGS_VARIABLE in os.environ:
+        from draftsmith.engines.sglang import plugin
+
+        plugin.register()

@@ -1,0 +1,99 @@
+"""Which engines compute a draft as it was trained, and how to start them."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.version import Version
+
+from draftsmith.engines.sglang import support
+from draftsmith.engines.vllm import support
+from draftsmith.formats.portable import has_unequal_windows
+from draftsmith.models.config import DraftConfig
+from draftsmith.target.architecture import names_its_architecture, target_architecture
+from draftsmith.target.info import TargetInfo
+
+ENGINES = {"vllm": serving_vllm, "sglang": serving_sglang}
+ENGINE_NAMES: dict[str, str] = {key: engine.NAME for key, engine in ENGINES.items()}
+TITLES = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
+
+
+def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
+    """For `vllm` and `sglang`, what that engine would refuse or compute wrongly. Empty lists if nothing."""
+    architecture, problems = target_architecture(target), {}
+    for key, engine in ENGINES.items():
+        unsupported = [*_unsupported_everywhere(config), *engine.unsupported(config, architecture)]
+        if engine.hands_over_states(architecture, config.algorithm) is False:
+            unsupported = [
+                f"{TITLES[config.algorithm]} on {architecture}: as of {engine.CHECKED_VERSION}, "
+                "it cannot hand that target's hidden states to such a draft"
+            ]
+        problems[key] = [f"{engine.NAME} cannot serve {what}." for what in unsupported]
+    return problems
+
+
+def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
+    if has_unequal_windows(config):
+        yield "sliding windows of different sizes (draft.sliding_window)"
+    if not config.qk_norm and config.hidden_size % config.heads != 0:
+        yield "a head count that does not divide the draft's width (draft.heads)"
+    if config.algorithm == "dspark" and config.own_mask_embedding:
+        yield "DSpark with its own mask embedding"
+    if config.algorithm == "dflash2" and config.is_pruned:
+        yield "DFlash2 with a pruned vocabulary (draft.vocab_size)"
+
+
+def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
+    """For each engine, what about the target could stop its command from working."""
+    architecture = target_architecture(target)
+    doubts: dict[str, list[str]] = {key: [] for key in ENGINES}
+    for key, engine in ENGINES.items():
+        if engine.hands_over_states(architecture, config.algorithm) is None:
+            doubts[key].append(
+                f"Draftsmith does not know whether {engine.NAME} can draft for {architecture}."
+            )
+        if not names_its_architecture(target):
+            doubts[key].append("The target's config.json must first name its class under `architectures`.")
+    return doubts
+
+
+def min_versions(config: DraftConfig) -> dict[str, str]:
+    """Of each engine. An older release refuses the draft, or skips a key that it does not know."""
+    return {key: max(engine.first_versions(config), key=Version) for key, engine in ENGINES.items()}
+
+
+def serve_commands(
+    folder: str | Path, config: DraftConfig, target: TargetInfo, target_name: str | None = None
+) -> dict[str, str]:
+    """A shell command for each engine that can serve the draft in `folder`."""
+    problems, name = serving_problems(config, target), target_name or target.name
+    return {
+        key: shlex.join([*engine.command(name, str(folder), config), "--host", "127.0.0.1"])
+        for key, engine in ENGINES.items()
+        if not problems[key]
+    }
+
+
+def serve_notes(config: DraftConfig, target: TargetInfo) -> dict[str, str]:
+    """For each engine, what to say beside its command."""
+    doubts = serving_doubts(config, target)
+    return {
+        key: " ".join([f"This needs {ENGINE_NAMES[key]} {version} or later.", *doubts[key]])
+        for key, version in min_versions(config).items()
+    }
+
+
+def capture_problem(engine: str, algorithm: str, target: TargetInfo) -> str | None:
+    """Why `engine` cannot give the target's hidden states for training, with the remedy."""
+    facts, architecture = ENGINES[engine], target_architecture(target)
+    if facts.cannot_capture(architecture, algorithm):
+        return (
+            f"{facts.NAME} {facts.CHECKED_VERSION} cannot capture the hidden states of {architecture} for "
+            f"{TITLES[algorithm]}. Set engine.backend=transformers."
+        )
+    if not names_its_architecture(target):
+        return (
+            f"{facts.NAME} cannot load '{target.name}', whose config.json has no `architectures`. Add "
+            f'"architectures": ["{architecture}"] to it, or set engine.backend=transformers.'
+        )
+    return None

@@ -1,0 +1,1 @@
+"""A capture server built on transformers, for any number of ranks."""

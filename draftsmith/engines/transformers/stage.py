@@ -1,0 +1,158 @@
+"""One rank's part of a target that transformers has split by tensor, expert and pipeline parallelism."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.distributed import DistributedConfig, mixin
+
+from draftsmith.data.pack import Pack
+from draftsmith.errors import UserError
+from draftsmith.features.local import LocalSource
+from draftsmith.features.sizes import layout_of
+from draftsmith.features.source import StatesRequest
+from draftsmith.ops.device import default_device
+from draftsmith.recipe.schema import EngineSection, TargetSection
+from draftsmith.target.info import CaptureSpec, TargetInfo, find_decoder
+from draftsmith.target.model import Target, load_model
+from draftsmith.target.packed_attention import MASKED
+
+# (documents, first slot, states [rows of all the documents, slots, width])
+Write = Callable[[list[list[int]], int, Tensor], None]
+
+
+class _StandInEmbedding(nn.Embedding):
+    """Lets a later stage run by itself, to learn whether its layers can be packed."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens % self.num_embeddings)
+
+
+class _Part(Target):
+    """The layers of other stages are identities. There is no teacher, since the head may be elsewhere."""
+
+    def __init__(self, info: TargetInfo, model: Any, is_first: bool) -> None:
+        self.info, self.model, self.device = info, model.eval().requires_grad_(False), default_device()
+        self.teacher = None  # type: ignore[assignment]
+        if not is_first:
+            table = torch.randn(64, info.hidden_size, generator=torch.Generator().manual_seed(0))
+            model.set_input_embeddings(_StandInEmbedding.from_pretrained(table.to(self.device, info.dtype)))
+        self.decoder, self.layers = find_decoder(model, info)
+        if self.decoder.is_backend_compatible():
+            self.decoder.config._attn_implementation = MASKED
+
+
+class Stage:
+    """Ranks are laid out as pipeline x tensor. All must be given the same documents in the same order."""
+
+    def __init__(self, target: TargetSection, section: EngineSection, spec: CaptureSpec) -> None:
+        self.layout, self.rank, self.stride = layout_of(spec), dist.get_rank(), section.tensor_parallel
+        self.is_first, self.is_last = (
+            self.rank < self.stride,
+            self.rank >= dist.get_world_size() - self.stride,
+        )
+        self.is_writer = self.rank % self.stride == 0  # tensor-parallel ranks all hold the same states
+        self.part = _Part(spec.target, _load(target, section, spec.target), self.is_first)
+        layers = self.part.layers[: spec.target.layers]
+        own = [index for index, layer in enumerate(layers) if not isinstance(layer, nn.Identity)]
+        self.layers = [layers[index] for index in own]
+        self.first_slot = self.layout.first_slot(own[0])
+        self.tapped = [layers[boundary] for boundary in spec.aux_layers if boundary in own]
+        self.runner = LocalSource(self.part, CaptureSpec(spec.target, ()))
+        can_pack = torch.tensor(int(self.runner.can_pack), device=self.part.device)
+        dist.all_reduce(can_pack, dist.ReduceOp.MIN)
+        self.runner.can_pack = bool(can_pack)
+
+    @torch.no_grad()
+    def capture(self, documents: list[list[int]], write: Write | None) -> list[int]:
+        """A writer is given each state as it is produced. The last stage returns the next tokens."""
+        waiting, last_states = iter(documents), []
+        for lengths in self.runner.passes([len(tokens) for tokens in documents]):
+            together = [next(waiting) for _ in lengths]
+            final = self._run(together, partial(write, together) if write else lambda *_: None)
+            last_states.append(final[np.cumsum(lengths) - 1])
+        if not self.is_last:
+            return []
+        return self.part.model.get_output_embeddings()(torch.cat(last_states)).argmax(-1).tolist()
+
+    def _run(self, documents: list[list[int]], write: Callable[[int, Tensor], None]) -> Tensor:
+        def receive(layer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+            states = torch.empty_like(args[0] if args else kwargs["hidden_states"])
+            dist.recv(states, self.rank - self.stride)
+            return ((states, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": states})
+
+        def tap(local: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
+            write(self.first_slot + local, (args[0] if args else kwargs["hidden_states"])[0, :, None])
+
+        def send(layer: nn.Module, args: tuple, output: Tensor) -> None:
+            dist.send(output.contiguous(), self.rank + self.stride)
+
+        arrays = [np.array(tokens) for tokens in documents]
+        with ExitStack() as hooks:
+            if not self.is_first:
+                hooks.enter_context(self.layers[0].register_forward_pre_hook(receive, with_kwargs=True))
+            for local, layer in enumerate(self.tapped):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(tap, local), with_kwargs=True))
+            if not self.is_last:
+                hooks.enter_context(self.layers[-1].register_forward_hook(send))
+            final = self.runner.request(
+                StatesRequest.whole(Pack.of(range(len(arrays)), arrays, arrays))
+            )().final
+        assert final is not None
+        if self.is_last:
+            write(self.first_slot + len(self.tapped), final[:, None])
+        return final
+
+
+def _load(target: TargetSection, section: EngineSection, info: TargetInfo) -> Any:
+    tensor, pipeline = section.tensor_parallel, section.pipeline_parallel
+    if tensor * pipeline != dist.get_world_size():
+        raise UserError(
+            f"engine.tensor_parallel x engine.pipeline_parallel is {tensor * pipeline}, and torchrun started "
+            f"{dist.get_world_size()} processes. Make them equal."
+        )
+    if tensor * pipeline == 1:
+        return load_model(target, info, device_map={"": default_device()})
+    with splitting(section, info) as split:
+        return load_model(target, info, distributed_config=split)
+
+
+@contextmanager
+def splitting(section: EngineSection, info: TargetInfo) -> Iterator[DistributedConfig]:
+    """How a replica's ranks share the target. Split the model within the block."""
+    tensor, pipeline = section.tensor_parallel, section.pipeline_parallel
+    # Without a plan, layers may hand each other more than the hidden state.
+    if pipeline > 1 and (pipeline > info.layers or not info.config.base_model_pp_plan):
+        raise UserError(f"'{info.name}' cannot be split into {pipeline} stages. Use engine.tensor_parallel.")
+    sizes: dict[str, Any] = {"tp_size": tensor} | ({"pp_size": pipeline} if pipeline > 1 else {})
+    if section.expert_parallel:
+        sizes |= {"ep_size": tensor} | ({} if info.config.base_model_tp_plan else {"tp_plan": {}})
+    try:
+        with _sharding_only_own_layers() if min(tensor, pipeline) > 1 else nullcontext():
+            yield DistributedConfig(**sizes)
+    except (TypeError, AttributeError) as error:
+        raise UserError(
+            f"This version of transformers cannot split '{info.name}' as {sizes}: {error}"
+        ) from None
+
+
+@contextmanager
+def _sharding_only_own_layers() -> Iterator[None]:
+    """transformers 5.27 lists what to shard before it drops other stages' layers, and then fails on those."""
+    shard = mixin.apply_tensor_parallelism
+
+    def shard_own(model: nn.Module, mesh: Any, *plans: dict[str, str]) -> nn.Module:
+        parts = (*model.named_parameters(), *model.named_modules())
+        own = {name for name, part in parts if not isinstance(part, nn.Identity)}
+        return shard(model, mesh, *({name: plan[name] for name in plan if name in own} for plan in plans))
+
+    mixin.apply_tensor_parallelism = shard_own
+    try:
+        yield
+    finally:
+        mixin.apply_tensor_parallelism = shard

@@ -1,0 +1,186 @@
+"""Measure a draft: how much of it the target accepts, and how much time that saves."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from pydantic import NonNegativeInt
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+from draftsmith.data.rows import UnusableRow
+from draftsmith.data.template import ChatTemplate
+from draftsmith.data.unusable import Reasons
+from draftsmith.errors import UserError, printable
+from draftsmith.evaluate import breakdown
+from draftsmith.evaluate.breakdown import Trial
+from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
+from draftsmith.evaluate.options import AnswerOptions
+from draftsmith.evaluate.prompts import Prompt
+from draftsmith.recipe.schema import Fraction
+from draftsmith.regenerate.conversation import Conversation, outline
+from draftsmith.report import pieces
+from draftsmith.target.model import Target
+from draftsmith.target.sampling import Sampling
+
+WARM_UP_TOKENS = 8
+
+logger = logging.getLogger(__name__)
+
+
+class EvalOptions(AnswerOptions):
+    sample_drafts: bool = False
+    """Sample the drafts too. Off, they are the draft's most likely tokens, as in vLLM by default."""
+    min_confidence: Fraction = 0.0
+    """DSpark: end a round's drafts before the first with less confidence."""
+    baseline: bool = True
+    """Also decode without the draft, to measure the speed-up."""
+    seed: NonNegativeInt = 0
+    """Fixes what is sampled."""
+
+
+def evaluate(
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
+) -> dict[str, Any]:
+    trials = list(run_trials(target, draft, template, prompts, options))
+    result = summarise(trials, draft.config.depth, options)
+    return result | {"sample": breakdown.sample_answer(trials, template, result["acceptance_length"])}
+
+
+def decode_prompt(
+    target: Target,
+    draft: Proposer | None,
+    prompt: list[int],
+    limit: int,
+    stop_ids: set[int],
+    options: EvalOptions,
+    number: int = 0,
+) -> Decoded:
+    """Each `number` draws other samples from the same seed."""
+    generator = torch.Generator(target.device).manual_seed(hash((options.seed, number)))
+    verifier = Verifier(Sampling.of(options), options.sample_drafts, generator)
+    return decode(target, draft, prompt, verifier, limit, stop_ids, options.min_confidence)
+
+
+def run_trials(
+    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
+) -> Iterator[Trial]:
+    """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
+
+    def timed(proposer: Proposer | None, prompt: list[int], limit: int, seed: int) -> tuple[Decoded, float]:
+        start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up
+        result = decode_prompt(target, proposer, prompt, limit, template.stop_ids, options, seed)
+        return result, time.perf_counter() - start
+
+    count, skipped, console = 0, Reasons(), Console(stderr=True)
+    shown = track(prompts, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
+    for number, chat in enumerate(shown, 1):
+        conversation = Conversation(
+            outline(chat), chat.tools, template, options.max_new_tokens, target.max_positions
+        )
+        while conversation.has_next_turn:
+            try:
+                turn = conversation.next_turn()
+            except UnusableRow as error:
+                skipped.add(f"prompt {number}", error)
+                break
+            proposers = [draft, None] if options.baseline else [draft]
+            if options.baseline and count == 0:
+                for proposer in proposers:
+                    timed(proposer, turn.prompt, WARM_UP_TOKENS, count)
+            # Whichever goes first pays for any kernel built for this prompt's length, so they take turns.
+            order = proposers[:: -1 if count % 2 else 1]
+            runs = {p is draft: timed(p, turn.prompt, turn.max_new_tokens, count) for p in order}
+            conversation.add_answer(runs[True][0].tokens)
+            count += 1
+            question = conversation.messages[-2]["content"]
+            (speculative, seconds), (plain, plain_seconds) = runs[True], runs.get(False, (None, 0.0))
+            yield Trial(turn.prompt, speculative, seconds, plain, plain_seconds, chat.category, question)
+    if not count:
+        raise UserError("\n  ".join(["None of the prompts can be answered.", *skipped.lines()]))
+    for line in skipped.lines():
+        logger.warning("Skipped %s", line)
+
+
+def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict[str, Any]:
+    accepted = [count for trial in trials for count in trial.speculative.accepted]
+    rounds = max(len(accepted), 1)
+    tokens = sum(len(trial.speculative.tokens) for trial in trials)
+    by_context = breakdown.by_context(trials)
+    result = {
+        "acceptance_length": 1 + sum(accepted) / rounds,
+        # The share of all rounds that got this far, as vLLM reports it.
+        "acceptance_per_position": [sum(count > s for count in accepted) / rounds for s in range(depth)],
+        "acceptance_by_category": breakdown.by_category(trials),
+        "acceptance_by_context": by_context,
+        "longest_context": max(len(trial.prompt) + len(trial.speculative.tokens) for trial in trials),
+        "warnings": breakdown.context_warnings(by_context),
+        "temperature": options.temperature,
+        "answers": len(trials),
+        "tokens": tokens,
+        "rounds": len(accepted),
+        "drafted_tokens": sum(sum(trial.speculative.drafted) for trial in trials),
+        "accepted_tokens": sum(accepted),
+        "target_passes": sum(trial.speculative.target_passes for trial in trials),
+        "tokens_per_s": tokens / sum(trial.seconds for trial in trials),
+    }
+    if pairs := [(trial.speculative.tokens, trial.plain.tokens) for trial in trials if trial.plain]:
+        plain_rate = sum(len(plain) for _, plain in pairs) / sum(trial.plain_seconds for trial in trials)
+        result["baseline_tokens_per_s"] = plain_rate
+        result["speedup"] = tokens / sum(trial.seconds for trial in trials) / plain_rate
+        if Sampling.of(options).is_greedy:
+            result["identical"] = sum(ours == plain for ours, plain in pairs)
+    return result
+
+
+def print_result(result: dict[str, Any]) -> None:
+    rows = {
+        "Acceptance length": f"{result['acceptance_length']:.2f} tokens a round, the target's own included",
+        "Accepted by position": " ".join(f"{share:.0%}" for share in result["acceptance_per_position"]),
+        "Tokens": f"{result['tokens']:,} in {result['answers']:,} answers",
+        "Target passes": f"{result['target_passes']:,}",
+        "Tokens/s": f"{result['tokens_per_s']:.1f}",
+    }
+    if "speedup" in result:
+        slower = " (slower)" if result["speedup"] < 1 else ""
+        rows["Tokens/s, no draft"] = f"{result['baseline_tokens_per_s']:.1f}"
+        rows["Speed-up"] = f"{result['speedup']:.2f}x{slower}"
+    if "identical" in result:
+        rows["Same text as the target"] = f"{result['identical']} of {result['answers']} answers"
+    table = Table(show_header=False, box=None)
+    for name, value in rows.items():
+        table.add_row(name, value)
+    console = Console(highlight=False)
+    console.print(table)
+    for title, key in (("Category", "acceptance_by_category"), ("Context tokens", "acceptance_by_context")):
+        console.print("", _groups_table(title, result[key]))
+    if sample := result.get("sample"):
+        console.print("\nA typical answer, with accepted drafts in ⟦brackets⟧:", _marked(sample), sep="\n")
+    if result.get("identical", result["answers"]) < result["answers"]:
+        console.print(
+            "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."
+        )
+    for warning in result["warnings"]:
+        console.print(f"Warning: {warning}")
+
+
+def _groups_table(title: str, groups: list[breakdown.Group]) -> Table:
+    table = Table(
+        title, Column("Acceptance length", justify="right"), Column("Rounds", justify="right"), box=None
+    )
+    for group in groups:
+        table.add_row(
+            Text(printable(group["name"])), f"{group['acceptance_length']:.2f}", f"{group['rounds']:,}"
+        )
+    return table
+
+
+def _marked(sample: dict[str, str]) -> Text:
+    text = Text()
+    for piece, is_accepted in pieces(sample):
+        text.append(printable(f"⟦{piece}⟧" if is_accepted else piece), "green" if is_accepted else None)
+    return text

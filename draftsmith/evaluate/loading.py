@@ -1,0 +1,68 @@
+"""Evaluate a draft and a target that are still on disk or on the Hub."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.data.template import load_template
+from draftsmith.engines.support import serve_commands
+from draftsmith.errors import UserError
+from draftsmith.evaluate.evaluation import EvalOptions, evaluate
+from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.formats import Checkpoint, load_draft, read_draft
+from draftsmith.models.draft import Draft
+from draftsmith.models.resolve import check_config
+from draftsmith.ops.device import default_device
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.report import identify_draft
+from draftsmith.target.fingerprint import find_fingerprint
+from draftsmith.target.info import read_target
+from draftsmith.target.model import Target, load_target
+
+
+def evaluate_files(
+    target: TargetSection,
+    draft: str,
+    prompts: list[str],
+    options: EvalOptions,
+    limit: int | None = None,
+    depth: int | None = None,
+    chat_template: Path | None = None,
+    template_options: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    chats = read_prompts(prompts, limit)
+    template = load_template(target, chat_template, template_options)
+    info = read_target(target)
+    checkpoint = read_draft(draft, info)
+    draft_id = identify_draft(draft)  # now, since a run may export again before this ends
+    fingerprint = find_fingerprint(target.model)
+    config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
+    check_config(config)
+    if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
+        raise UserError(f"--min-confidence needs DSpark's confidence head, and {draft} has none. Remove it.")
+    try:
+        model, drafter = load_models(target, replace(checkpoint, config=config))
+        result = evaluate(model, drafter, template, chats, options)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. `eval` holds the target, the draft and one chat on one GPU. Free it "
+            "of other jobs, use --dtype bfloat16, shorter prompts or a lower --max-new-tokens, or measure "
+            f"in a serving engine with `draftsmith bench`.\n{error}"
+        ) from None
+    commands = serve_commands(draft, replace(drafter.config, depth=checkpoint.config.depth), info)
+    return {
+        "target": target.model,
+        "target_fingerprint": fingerprint,
+        "draft": draft,
+        "draft_id": draft_id,
+        **result,
+        "serve_commands": commands,
+    }
+
+
+def load_models(target: TargetSection, checkpoint: Checkpoint) -> tuple[Target, Draft]:
+    model = load_target(target, default_device())
+    is_half = model.info.dtype == torch.float16  # in which block drafts overflow
+    return model, load_draft(checkpoint, model.teacher, torch.bfloat16 if is_half else model.info.dtype)

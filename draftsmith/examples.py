@@ -1,0 +1,26 @@
+"""Example recipes and prompts, which ship with the package."""
+
+from pathlib import Path
+
+from draftsmith.errors import UserError
+
+FILES = ("quickstart.yaml", "fine-tuned.yaml", "prompts.jsonl", "test-prompts.jsonl", "slurm.sh")
+
+
+def copy_examples(folder: str | Path) -> list[Path]:
+    """Copy them to `folder`, where the recipes then run. Nothing is written if a file is in the way."""
+    folder = Path(folder).expanduser()
+    contents = {
+        folder / name: (Path(__file__).with_name("example_files") / name).read_bytes() for name in FILES
+    }
+    try:
+        for path, content in contents.items():
+            if path.is_symlink() or (path.exists() and path.read_bytes() != content):
+                raise UserError(f"{path} exists, and is not the example. Move it, or choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            if not path.exists():
+                path.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"Cannot copy the examples to {folder}: {error}. Choose another folder.") from None
+    return list(contents)

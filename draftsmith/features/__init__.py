@@ -1,0 +1,1 @@
+"""The target's hidden states: from this process, over Mooncake, or from a cache."""

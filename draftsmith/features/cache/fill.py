@@ -1,0 +1,100 @@
+"""Filling the offline cache. Any number of processes may do so at once, on nodes that share the folder."""
+
+import hashlib
+import logging
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import track
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.pack import Pack
+from draftsmith.data.schedule import into_packs
+from draftsmith.distributed.rank_store import RankStore
+from draftsmith.errors import UserError
+from draftsmith.features.backends import open_engine
+from draftsmith.features.cache import shards
+from draftsmith.features.sizes import layout_of
+from draftsmith.features.source import PACKS_AHEAD, FeatureSource, HiddenStates, StatesRequest
+from draftsmith.host import format_size
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.target.info import CaptureSpec
+from draftsmith.transport.record import Layout
+
+logger = logging.getLogger(__name__)
+
+SHARD_TOKENS = 1 << 17  # what a killed writer loses at most
+
+
+def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device) -> None:
+    folder, layout = recipe.feature_dir, layout_of(spec, recipe.cache.fp8)
+    try:
+        shards = _missing_shards(_open_for_writing(recipe, layout), corpus)
+        if shards:
+            lengths = corpus.lengths[np.concatenate(list(shards.values()))]
+            _check_space(
+                recipe, int(shards.padded(lengths * layout.token_bytes).sum()) + 4 * int(lengths.sum())
+            )
+            with open_engine(recipe, spec, corpus, device, RankStore()) as source:
+                for name in _claim(recipe, list(shards)):
+                    packs = into_packs(shards[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
+                    shards.write_shard(folder, name, layout, _capture(source, map(corpus.pack, packs)))
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
+    logger.info("%s holds all %d samples. Train with engine.backend=cache.", folder, len(corpus.lengths))
+
+
+def _open_for_writing(recipe: Recipe, layout: Layout) -> shards.CacheFiles:
+    ends = load_embedding_and_head(recipe.target, "cpu")
+    header = shards.describe(layout, recipe.target.model, ends.fingerprint)
+    shards.create(recipe.feature_dir, header)
+    return shards.CacheFiles(recipe.feature_dir, header, ("dtype", "fp8"), ends.old_fingerprint)
+
+
+def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.ndarray]:
+    """The samples of each, under a name that every writer works out alike, whenever it starts."""
+    names = shards.sample_names(corpus)
+    samples = np.sort(np.unique(names, return_index=True)[1])
+    is_missing = cache.locate(names)["rows"] == 0
+    edges = np.flatnonzero(np.diff(np.cumsum(corpus.lengths[samples]) // SHARD_TOKENS)) + 1
+    shards = (group[is_missing[group]] for group in np.split(samples, edges))
+    return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in shards if len(shard)}
+
+
+def _check_space(recipe: Recipe, needed: int) -> None:
+    free = shutil.disk_usage(recipe.feature_dir).free
+    sizes = f"The states need {format_size(needed)}, and {recipe.feature_dir} has {format_size(free)} free."
+    if needed > free:
+        raise UserError(f"{sizes} Set cache.dir, cache.fp8=true or data.max_rows, or train without a cache.")
+    logger.info("%s", sizes)
+
+
+def _claim(recipe: Recipe, names: list[str]) -> Iterator[str]:
+    """The shards for this process to write. Then it waits for the others', and takes over from the dead."""
+    console = Console(stderr=True)
+    shown = track(names, "Capturing", console=console, disable=not console.is_terminal)
+    for turn, timeout in ((shown, 0), (names, -1)):
+        for number, name in enumerate(turn, 1):
+            with suppress(Timeout), FileLock(recipe.feature_dir / f"{name}.lock", timeout):
+                if not (recipe.feature_dir / f"{name}.index").exists():
+                    yield name
+                    if not console.is_terminal:
+                        logger.info("Wrote shard %d of %d.", number, len(names))
+
+
+def _capture(source: FeatureSource, packs: Iterator[Pack]) -> Iterator[tuple[Pack, HiddenStates]]:
+    window: deque[tuple[Pack, Callable[[], HiddenStates]]] = deque()
+    while True:
+        while len(window) <= PACKS_AHEAD and (pack := next(packs, None)):
+            window.append((pack, source.request(StatesRequest.whole(pack))))
+        if not window:
+            return
+        pack, wait = window.popleft()
+        yield pack, wait()

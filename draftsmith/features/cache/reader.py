@@ -1,0 +1,137 @@
+"""Training from a cache: ours, or another trainer's as it lies."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.corpus import Corpus
+from draftsmith.data.peers import PeerCache
+from draftsmith.errors import UserError
+from draftsmith.features.cache import shards
+from draftsmith.features.reading import Prefetcher, Run, find_runs, gather, read_mapped, read_ranges
+from draftsmith.features.sizes import layout_of, pack_rows
+from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
+from draftsmith.recipe.schema import Recipe
+from draftsmith.target.embedding_and_head import EmbeddingAndHead
+from draftsmith.target.info import CaptureSpec
+
+LARGE_RECORD = 4 << 20  # bytes; read whole, it comes fastest by page faults, and little else comes with it
+
+
+class _Prefetching(ABC):
+    def __init__(self, ends: EmbeddingAndHead) -> None:
+        self.teacher, self.device = ends.teacher, ends.teacher.head.device
+        self._prefetcher = Prefetcher(PACKS_AHEAD, self.device)
+
+    def request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
+        return self._prefetcher.submit(partial(self.read, request))
+
+    @abstractmethod
+    def read(self, request: StatesRequest) -> HiddenStates: ...
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+
+class CacheSource(_Prefetching):
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
+        super().__init__(ends)
+        header = shards.describe(layout_of(spec), spec.target.name, ends.fingerprint)
+        self.files = shards.CacheFiles(recipe.feature_dir, header, old_fingerprint=ends.old_fingerprint)
+        self.layout, self.places = self.files.layout, self.files.locate(shards.sample_names(corpus))
+        if missing := int((self.places["rows"] == 0).sum()):
+            raise UserError(
+                f"{recipe.feature_dir} lacks {missing:,} of the {len(self.places):,} samples. Run "
+                "`draftsmith capture` with this recipe to add them."
+            )
+
+    def read(self, request: StatesRequest) -> HiddenStates:
+        places, final_slot = self.places[request.pack.samples], self.layout.final_slot
+        for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
+            for document, runs in groupby(find_runs(request.pack, rows), lambda run: run.document):
+                is_large = request.pack.lengths[document] * self.layout.token_bytes >= LARGE_RECORD
+                if request.readers > 1 or not is_large:
+                    self.files.announce(places[document], slots, list(runs))
+        return read_mapped(self.layout, request, [self.files.record(place) for place in places], self.device)
+
+
+class GpuDirectSource(CacheSource):
+    """Reads go from the drive to the GPU through cuFile, and pass by host memory and the page cache."""
+
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
+        if not ends.teacher.head.is_cuda:
+            raise UserError("cache.gpudirect needs a CUDA device. Remove it.")
+        super().__init__(recipe, spec, corpus, ends)
+        size = pack_rows(recipe, int(corpus.lengths.max())) * self.layout.row_bytes
+        self._buffer, self._lock = torch.empty(size, dtype=torch.uint8, device=self.device), threading.Lock()
+        self._file = lru_cache(shards.OPEN_SHARDS)(
+            lambda shard: torch.cuda.gds.GdsFile(str(self.files.shards[shard]), os.O_RDONLY)
+        )
+        try:
+            self._file(0).load_storage(self._buffer.untyped_storage()[: shards.PAGE])
+        except (OSError, RuntimeError, AttributeError) as error:
+            raise UserError(
+                f"GPUDirect Storage cannot read {recipe.feature_dir}: {error}. Remove cache.gpudirect."
+            ) from None
+
+    def read(self, request: StatesRequest) -> HiddenStates:
+        places, row_bytes = self.places[request.pack.samples].tolist(), self.layout.row_bytes
+
+        def fill(slot: int, runs: list[Run]) -> None:
+            for run in runs:
+                shard, offset, rows = places[run.document]
+                part = self._buffer.untyped_storage()[
+                    run.place * row_bytes : (run.place + run.size) * row_bytes
+                ]
+                self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, run.row))
+
+        with self._lock:
+            return read_ranges(self.layout, request, fill, self._buffer, self.device)
+
+
+class PeerSource(_Prefetching):
+    def __init__(
+        self, cache: PeerCache, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead, needs_final: bool
+    ) -> None:
+        super().__init__(ends)
+        self.cache, self.numbers = cache, corpus.row_numbers
+        self.norm, self.dtype = ends.norm, spec.target.dtype
+        first, layers = cache.read(int(self.numbers[0]) - 1), list(spec.aux_layers)
+        if cache.aux_layers not in (None, layers):
+            raise UserError(
+                f"{cache.folder} holds other layers than {layers}. Set draft.aux_layers={cache.aux_layers}."
+            )
+        if first.aux.shape[1] != len(layers) * spec.target.hidden_size:
+            raise UserError(
+                f"{first.place} has {first.aux.shape[1]} values a token, not {len(layers)} layers of "
+                f"{spec.target.hidden_size}. Set target.model and draft.aux_layers as they were for the capture."
+            )
+        if needs_final and first.final is None:
+            raise UserError(
+                f"{first.place} lacks 'target_last_hidden_states', which this loss needs. Capture again, or "
+                "train DFlash with 'loss.terms={ce: 1}'."
+            )
+
+    def read(self, request: StatesRequest) -> HiddenStates:
+        pack = request.pack
+        stored = [self.cache.read(int(number) - 1) for number in self.numbers[pack.samples]]
+        scales = [sample.scales for sample in stored if sample.scales is not None]
+
+        def take(rows: np.ndarray, documents: list[Tensor]) -> Tensor:
+            states = gather(pack, rows, documents, self.device)
+            if scales:
+                return (states.float() * gather(pack, rows, scales, self.device)).to(self.dtype)
+            return states
+
+        aux = take(request.aux_rows, [sample.aux for sample in stored])
+        if not len(request.final_rows):
+            return HiddenStates(aux, None)
+        final = take(request.final_rows, [sample.final for sample in stored if sample.final is not None])
+        return HiddenStates(aux, final if self.cache.is_normed else self.norm(final.to(self.dtype)))

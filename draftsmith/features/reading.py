@@ -1,0 +1,138 @@
+"""From records to the rows that a trainer asked for, on its device, ahead of need."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import Pack
+from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.transport.record import Layout
+
+_spare_memory: dict[int, SimpleQueue[mmap.mmap]] = {}  # by the power of two of its size
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one document."""
+
+    document: int
+    row: int  # the first, within the document
+    size: int
+    place: int  # of the first, among the rows asked for
+
+
+def find_runs(pack: Pack, rows: np.ndarray) -> list[Run]:
+    documents = pack.documents[rows]
+    places = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(documents, prepend=-1) != 0))
+    firsts, sizes = rows[places] - pack.starts[documents[places]], np.diff(places, append=len(rows))
+    return [Run(*run) for run in np.stack([documents[places], firsts, sizes, places], 1).tolist()]
+
+
+def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that is used again once its tensor has gone. New pages cost far more than the copy into them."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type == "cuda" or not size:  # torch does the same for pinned memory
+        return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+    spare = _spare_memory.setdefault(size.bit_length(), SimpleQueue())
+    try:
+        memory = spare.get_nowait()
+    except Empty:
+        memory = mmap.mmap(-1, 1 << size.bit_length(), mmap.MAP_PRIVATE)
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8, size)
+    weakref.finalize(array, spare.put, memory)
+    return torch.from_numpy(array).view(dtype).view(shape)
+
+
+def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
+    """From each document's states in host memory or a mapped file, rows first. No other row is touched."""
+    return gather_slots(pack, rows, [documents], device)[:, 0]
+
+
+def gather_slots(
+    pack: Pack, rows: np.ndarray, slots: Sequence[Sequence[Tensor]], device: torch.device
+) -> Tensor:
+    """[rows, slots, ...], where each slot has its own tensor for each document."""
+    gathered = _host_tensor((len(rows), len(slots), *slots[0][0].shape[1:]), slots[0][0].dtype, device)
+    for document, row, size, place in find_runs(pack, rows):
+        for slot, documents in enumerate(slots):
+            gathered[place : place + size, slot] = documents[document][row : row + size]
+    return gathered.to(device, non_blocking=True)
+
+
+def read_mapped(
+    layout: Layout, request: StatesRequest, records: Sequence[Tensor], device: torch.device
+) -> HiddenStates:
+    """`records` holds a `layout.view` for each document."""
+    aux = gather(request.pack, request.aux_rows, [record[:, :-1] for record in records], device)
+    final = gather(request.pack, request.final_rows, [record[:, -1] for record in records], device)
+    return HiddenStates(layout.decode(aux).flatten(1), layout.decode(final) if len(final) else None)
+
+
+def read_ranges(
+    layout: Layout,
+    request: StatesRequest,
+    fill: Callable[[int, list[Run]], None],
+    buffer: Tensor,
+    device: torch.device,
+) -> HiddenStates:
+    """`fill(slot, runs)` brings those rows of one slot into the buffer, each run to its place."""
+
+    def read(rows: np.ndarray, slots: range) -> Tensor:
+        runs = find_runs(request.pack, rows)
+        shape = (len(rows), len(slots), layout.hidden_size)
+        if device.type == "cuda":
+            states = torch.empty(shape, dtype=layout.dtype, device=device)
+        else:
+            states = _host_tensor(shape, layout.dtype, device)
+        for index, slot in enumerate(slots if runs else ()):
+            fill(slot, runs)
+            states[:, index] = layout.decode(buffer[: len(rows) * layout.row_bytes].view(len(rows), -1))
+            if device.type == "cuda":  # the buffer is about to be filled again
+                torch.cuda.current_stream(device).synchronize()
+        return states.flatten(1)
+
+    aux = read(request.aux_rows, range(layout.final_slot))
+    final = read(request.final_rows, range(layout.final_slot, layout.slots))
+    return HiddenStates(aux, final if len(final) else None)
+
+
+class Prefetcher:
+    """Reads in threads, and on a GPU in a stream of its own, so that neither holds up the step."""
+
+    def __init__(self, threads: int, device: torch.device) -> None:
+        self._pool = ThreadPoolExecutor(threads, "prefetch")
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def submit(self, read: Callable[[], HiddenStates]) -> Callable[[], HiddenStates]:
+        future = self._pool.submit(self._run, read)
+
+        def wait() -> HiddenStates:
+            features = future.result()
+            for states in (features.aux, features.final):
+                if states is not None and states.is_cuda:
+                    states.record_stream(torch.cuda.current_stream(states.device))
+            return features
+
+        return wait
+
+    def _run(self, read: Callable[[], HiddenStates]) -> HiddenStates:
+        if self._stream is None:
+            return read()
+        torch.cuda.set_device(self._stream.device)
+        with torch.cuda.stream(self._stream):
+            features = read()
+        self._stream.synchronize()
+        return features
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

@@ -1,0 +1,50 @@
+"""The seam between the trainer and wherever hidden states come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from draftsmith.data.pack import Pack
+from draftsmith.features.source import HiddenStates
+from draftsmith.target.teacher import Teacher
+
+PACKS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class StatesRequest:
+    """Some rows of a pack, ascending. Either list may be empty."""
+
+    pack: Pack
+    aux_rows: np.ndarray
+    final_rows: np.ndarray
+    # The ranks of a sequence-parallel group each request their own rows of the same pack, under one name.
+    name: str = ""  # no other pack of this process group's life has it
+    reader: int = 0
+    readers: int = 1
+    shares_final: bool = False  # another reader may want final rows, though this one wants none
+
+    @classmethod
+    def whole(cls, pack: Pack, name: str = "") -> "StatesRequest":
+        rows = np.arange(len(pack.tokens))
+        return cls(pack, rows, rows, name)
+
+    def only(self, is_chosen: np.ndarray) -> "StatesRequest":
+        """The same request of some of the pack's documents."""
+        pack, keeps = self.pack, is_chosen[self.pack.documents]
+        part = Pack(pack.samples[is_chosen], pack.lengths[is_chosen], pack.tokens[keeps], pack.mask[keeps])
+        aux, final = ((np.cumsum(keeps) - 1)[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
+        return replace(self, pack=part, aux_rows=aux, final_rows=final, shares_final=len(self.final_rows) > 0)
+
+
+class FeatureSource(Protocol):
+    teacher: Teacher
+
+    def request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
+        """Calling the result waits for the features.
+
+        Training and validation each make their requests from a thread of their own, at most
+        PACKS_AHEAD + 1 packs early, and the main thread waits for each one's in order.
+        """

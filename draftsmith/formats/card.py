@@ -1,0 +1,59 @@
+"""The model card of an export. It is published, so it holds no local path."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+from huggingface_hub import try_to_load_from_cache
+
+from draftsmith.engines.support import ENGINE_NAMES, TITLES, serve_commands, serve_notes, serving_problems
+from draftsmith.models.config import DraftConfig
+from draftsmith.target.architecture import target_architecture
+from draftsmith.target.info import TargetInfo
+
+
+def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:
+    metadata: dict[str, object] = {"tags": ["speculative-decoding", config.algorithm, "draftsmith"]}
+    placeholders = "`DRAFT` stands for this folder or its Hub id"
+    if is_hub_id(target.name):
+        metadata["base_model"] = title = target_name = target.name
+    else:
+        title, target_name = f"a {target_architecture(target)} model", "TARGET"
+        placeholders += ", and `TARGET` for the model that the draft was made for"
+    rows = {
+        "Parameters": f"{parameters:,}",
+        "Layers": config.layers,
+        "Tokens drafted per round": config.depth,
+        "Target states read (entering these layers, from 0)": ", ".join(map(str, config.aux_layers)),
+        "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
+        **facts,
+    }
+    lines = [
+        f"---\n{yaml.safe_dump(metadata)}---\n",
+        f"# {TITLES[config.algorithm]} draft for {_cell(title)}\n",
+        "A draft model for speculative decoding, exported by Draftsmith. It runs only beside its target.\n",
+        "| | |\n|---|---|",
+        *(f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()),
+        f"\n## Serving\n\n{placeholders}.\n",
+    ]
+    notes = serve_notes(config, target)
+    for engine, command in serve_commands("DRAFT", config, target, target_name).items():
+        lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(notes[engine])}\n\n```sh\n{command}\n```\n")
+    for engine, problems in serving_problems(config, target).items():
+        if problems:
+            lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(' '.join(problems))}\n")
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def is_hub_id(name: str) -> bool:
+    """Of a model that has been read. A folder that has gone since then can look just like an id."""
+    if Path(name).expanduser().exists():
+        return False
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except ValueError:  # not the form of an id
+        return False
+
+
+def _cell(value: object) -> str:
+    return " ".join(str(value).split()).replace("|", r"\|").replace("<", "&lt;")

@@ -1,0 +1,116 @@
+"""Read a draft checkpoint of any published layout, and make a model of it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.formats import draft_files
+from draftsmith.formats.tensors import check_tensors, drop_redundant, to_own_names
+from draftsmith.formats.translate import check_config, read_config
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.draft import Draft
+from draftsmith.models.registry import build
+from draftsmith.target.fingerprint import find_fingerprint
+from draftsmith.target.info import TargetInfo
+from draftsmith.target.teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+# Fine-tuning keeps an embedding's cosine to the original near 1; unrelated tables give about 0.
+MIN_EMBEDDING_COSINE = 0.5
+COMPARED_ROWS = 4096  # at a time
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: DraftConfig
+    tensors: dict[str, Tensor]  # on the CPU, in their stored dtypes, named as in `Draft.state_dict()`
+    made_for: str | None = None  # the fingerprint of its target, if it records one
+
+
+def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
+    """Read and check a Hub id or folder. `aux_layers` overrides the checkpoint's own."""
+    try:
+        checkpoint = read_checkpoint(str(source), target, aux_layers)
+    except UserError as error:
+        raise UserError(f"Cannot use the draft {source}. {error}") from None
+    # Not refused: measuring or tuning a draft on a fine-tune of its target is an ordinary thing to do.
+    if checkpoint.made_for and find_fingerprint(target.name) not in (None, checkpoint.made_for):
+        logger.warning(
+            "The draft %s was made for a target with other weights, settings or end tokens than %s has now.",
+            source,
+            target.name,
+        )
+    return checkpoint
+
+
+def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
+    config_json = draft_files.read_json(draft_files.fetch(source) / draft_files.CONFIG)
+    keys = check_config(config_json, target)  # before gigabytes are fetched
+    stored = draft_files.read_weights(source)
+    tensors = to_own_names(stored)
+    config = read_config(config_json, target, aux_layers, tensors)
+
+    is_specforge = "midlayer.hidden_norm.weight" in stored and "draftsmith" not in config_json
+    if config.norm_output and is_specforge:
+        logger.warning(
+            "%s has SpecForge's tensor names. That trainer's norm_output is the engines' false, so it is "
+            "read as false. If another trainer made it, set draft.norm_output=true.",
+            source,
+        )
+        config = replace(config, norm_output=False)
+    if config.algorithm != "eagle3":
+        mask_embedding = draft_files.read_mask_embedding(source, config.mask_token_id)
+        if mask_embedding is not None:
+            tensors["mask_embedding"] = mask_embedding
+        config = replace(config, own_mask_embedding="mask_embedding" in tensors)
+    drop_redundant(config, tensors)
+    check_tensors(config, tensors)
+    return Checkpoint(config, tensors, keys.draftsmith.target_fingerprint if keys.draftsmith else None)
+
+
+def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | None = None) -> Draft:
+    """The checkpoint as a model on the teacher's device, in `dtype` or else float32."""
+    checkpoint = drop_shared(checkpoint, teacher.embedding, teacher.head)
+    with teacher.head.device:
+        draft = build(checkpoint.config, teacher)
+    if dtype is not None:
+        draft.to(dtype)
+    draft.load_state_dict(checkpoint.tensors)
+    return draft
+
+
+def drop_shared(checkpoint: Checkpoint, embedding: Tensor | None, head: Tensor | None) -> Checkpoint:
+    """Without its copies of the target's embedding and head. Tables that differ stay the draft's own."""
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    if config.own_head and head is not None and _is_copy(tensors["lm_head.weight"], head):
+        del tensors["lm_head.weight"]
+        config = replace(config, own_head=False)
+    if config.own_embedding and embedding is not None and config.hidden_size == config.target_hidden_size:
+        if _is_copy(tensors["embed_tokens.weight"], embedding):
+            del tensors["embed_tokens.weight"]
+            config = replace(config, own_embedding=False)
+        elif (cosine := _cosine(tensors["embed_tokens.weight"], embedding)) < MIN_EMBEDDING_COSINE:
+            raise UserError(
+                f"The draft's embed_tokens.weight is unrelated to the target's (cosine {cosine:.2f}), so it "
+                "was made for another target. If the tensor is only a placeholder, remove it from the file."
+            )
+    return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _is_copy(shipped: Tensor, original: Tensor) -> bool:
+    """Equal once either is rounded to the other's dtype."""
+    return shipped.shape == original.shape and all(
+        torch.equal(ours, theirs.to(ours)) or torch.equal(ours.to(theirs), theirs)
+        for ours, theirs in zip(shipped.split(COMPARED_ROWS), original.split(COMPARED_ROWS), strict=True)
+    )
+
+
+def _cosine(shipped: Tensor, original: Tensor) -> float:
+    step = max(1, len(shipped) // COMPARED_ROWS)
+    ours, theirs = (table[::step].float().cpu().flatten() for table in (shipped, original))
+    return torch.cosine_similarity(ours, theirs, dim=0).item()

@@ -1,0 +1,100 @@
+"""DSpark: DFlash with a Markov head, which lets each draft depend on the one before, and a head that
+estimates the chance of its acceptance."""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.dflash.model import DFlash
+from draftsmith.models.draft import Draw
+from draftsmith.models.linear import Linear
+from draftsmith.ops.device import upcast
+from draftsmith.ops.losses import Scores
+from draftsmith.target.teacher import Teacher
+
+
+class MarkovHead(nn.Module):
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.kind, rank = config.markov_head_type, config.markov_rank
+        self.markov_w1 = nn.Embedding(config.vocab_size, rank)
+        self.markov_w2 = Linear(rank, config.draft_vocab_size)
+        # No bias at first, so a DFlash draft keeps its logits. Zeroing both would stall the head.
+        nn.init.normal_(self.markov_w1.weight, std=rank**-0.5)
+        nn.init.zeros_(self.markov_w2.weight)
+        if self.kind == "gated":
+            self.gate_proj = Linear(config.hidden_size + rank, rank, bias=True)
+        if self.kind == "rnn":
+            self.joint_proj = Linear(config.hidden_size + 2 * rank, 3 * rank, bias=True)
+
+    def forward(
+        self, hidden: Tensor, previous: Tensor, memory: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The logit bias of [rounds, slots], and the recurrent state after the last slot."""
+        features = self.markov_w1(previous)
+        memory = torch.zeros_like(features[:, 0]) if memory is None else memory
+        if self.kind == "gated":
+            features = features * self.gate_proj(torch.cat([hidden, features], -1)).sigmoid()
+        if self.kind == "rnn":
+            outputs = []
+            for embedded, state in zip(features.unbind(1), hidden.unbind(1), strict=True):
+                gate, fresh, output = self.joint_proj(torch.cat([memory, embedded, state], -1)).chunk(3, -1)
+                memory = torch.lerp(fresh.tanh(), memory, gate.sigmoid())
+                outputs.append(output.tanh())
+            features = torch.stack(outputs, 1)
+        return self.markov_w2(features), memory
+
+
+class DSpark(DFlash):
+    defaults = replace(
+        DFlash.defaults,
+        depth=7,
+        terms={"ce": 0.1, "l1": 0.9},
+        weighting="decay",
+        decay=math.exp(-1 / 4),
+        options=DFlash.defaults.options | {"markov_rank", "markov_head_type", "confidence_head"},
+        config={"qk_norm": True, "sample_from_anchor": True},
+    )
+
+    def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
+        super().__init__(config, teacher)
+        self.markov_head = MarkovHead(config)
+        if config.confidence_head:
+            inputs = config.hidden_size + config.markov_rank * config.confidence_with_markov
+            self.confidence_head = nn.ModuleDict({"proj": Linear(inputs, 1, bias=True)})
+
+    @property
+    def needs_overlap(self) -> bool:
+        return self.config.confidence_head
+
+    def logits(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        return self.head(hidden) + self.markov_head(hidden, previous)[0]
+
+    def refine(self, hidden: Tensor, previous: Tensor, logits: Tensor, scores: Scores) -> Scores:
+        if not self.config.confidence_head:
+            return scores
+        assert scores.overlap is not None
+        confidence = self._confidence_logit(hidden, previous)
+        loss = F.binary_cross_entropy_with_logits(confidence, scores.overlap, reduction="none")
+        return scores._replace(extra_loss=loss)
+
+    def _confidence_logit(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        if self.config.confidence_with_markov:
+            hidden = torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
+        return upcast(self.confidence_head["proj"](hidden)[..., 0])
+
+    def _draw_block(self, hidden: Tensor, anchor: Tensor, draw: Draw, min_confidence: float) -> list[Tensor]:
+        tokens, memory = [anchor], None
+        is_cut = min_confidence > 0 and self.config.confidence_head
+        for state, logits in zip(hidden[:, None, None], self.head(hidden), strict=True):
+            previous = tokens[-1].view(1, 1)
+            # Decided before the token is drawn: a cut that saw the token would bias the output.
+            if is_cut and self._confidence_logit(state, previous).sigmoid() < min_confidence:
+                break
+            bias, memory = self.markov_head(state, previous, memory)
+            tokens.append(draw(self._over_target_ids(logits + bias[0, 0])))
+        return tokens[1:]

@@ -1,0 +1,92 @@
+"""A draft's first weights: random, or a checkpoint's, with a head for the chosen vocabulary."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.draft import Draft
+from draftsmith.models.registry import build, tensor_shapes
+from draftsmith.target.teacher import Teacher
+
+# Parts that start as the identity, so a checkpoint without them keeps its logits.
+_ADDABLE = ("markov_head.", "confidence_head.", "candidate_selector.", "attention_conv.", "mlp_conv.")
+_BY_VOCABULARY = ("lm_head.weight", "markov_head.markov_w2.weight", "d2t")
+
+
+def frequent_tokens(counts: np.ndarray, size: int) -> np.ndarray:
+    """The most frequent ids, ascending. Ties, unseen tokens too, go to the lower id."""
+    return np.sort(np.argsort(-counts, kind="stable")[:size])
+
+
+def check_warm_start(loaded: DraftConfig, config: DraftConfig) -> None:
+    """Refuse a recipe that contradicts the loaded weights."""
+    remedy = "Remove the draft keys that differ from draft.init_from, or train from nothing."
+    if (loaded.algorithm == "eagle3") != (config.algorithm == "eagle3"):
+        raise UserError(f"draft.init_from is {loaded.algorithm}, which cannot start {config.algorithm}.")
+    for key in ("heads", "kv_heads", "head_dim"):
+        if getattr(loaded, key) != getattr(config, key):
+            raise UserError(
+                f"draft.{key} is {getattr(config, key)}, but {getattr(loaded, key)} was loaded. {remedy}"
+            )
+    held, needed = tensor_shapes(loaded), tensor_shapes(config)
+    for name in sorted(held.keys() | needed.keys()):
+        is_added = name not in held and any(part in name for part in _ADDABLE)
+        is_remapped = name in _BY_VOCABULARY and (name in needed or name == "d2t")
+        if name in held and name in needed:
+            is_remapped = is_remapped and held[name][1:] == needed[name][1:]
+        if held.get(name) != needed.get(name) and not is_added and not is_remapped:
+            raise UserError(
+                f"The tensor {name} is {held.get(name, 'absent')} in draft.init_from, "
+                f"but {needed.get(name, 'absent')} in the draft that the recipe describes. {remedy}"
+            )
+
+
+def _zero_init(draft: Draft) -> None:
+    """Layers start as the identity, and logits at unit size, so the first steps have no noise to undo."""
+    for name, weight in draft.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight.zero_()
+    draft.norm.weight.div_(draft.teacher.head.norm(dim=1).float().mean())
+
+
+@torch.no_grad()
+def start_draft(
+    config: DraftConfig,
+    teacher: Teacher,
+    token_counts: Callable[[], np.ndarray],
+    loaded: Draft | None,
+    seed: int,
+) -> Draft:
+    """In float32 on the teacher's device. A loaded vocabulary is kept unless another size is asked for."""
+    device = teacher.head.device
+    torch.manual_seed(seed)
+    with device:
+        draft = build(config, teacher)
+    _zero_init(draft)
+    all_ids = torch.arange(config.vocab_size, device=device)
+    held = loaded.state_dict() if loaded else {}
+    held_ids = all_ids if loaded is None or loaded.kept_ids is None else loaded.kept_ids
+    kept = held_ids if len(held_ids) == config.draft_vocab_size else all_ids
+    if len(kept) > config.draft_vocab_size:
+        kept = torch.from_numpy(frequent_tokens(token_counts(), config.draft_vocab_size)).to(device)
+
+    def rows_for_kept(name: str, fresh: Tensor) -> Tensor:
+        if name in held:
+            source = torch.full_like(all_ids, -1).index_copy_(0, held_ids, all_ids[: len(held_ids)])[kept]
+            return torch.where((source >= 0)[:, None], held[name][source].to(fresh.dtype), fresh)
+        return fresh
+
+    for name, tensor in draft.state_dict().items():
+        if name == "d2t":
+            tensor.copy_(kept - all_ids[: len(kept)])
+        elif name in _BY_VOCABULARY:
+            if name == "lm_head.weight" and config.hidden_size == config.target_hidden_size:
+                tensor.copy_(teacher.head[kept])
+            tensor.copy_(rows_for_kept(name, tensor))
+        elif name in held:
+            tensor.copy_(held[name])
+    return draft

@@ -1,0 +1,1 @@
+"""Attention kernels, matmuls, losses and compilation. They know no algorithm."""

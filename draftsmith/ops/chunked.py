@@ -1,0 +1,35 @@
+"""Attention from plain matmuls. It needs no compiler, and is what the fused kernels are checked against."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from draftsmith.ops.kernels import Dense
+
+
+class Chunked:
+    """A few queries at a time, and again in the backward pass, so that memory is bounded at any length."""
+
+    MAX_SCORES = 1 << 26
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.starts, self.stops = starts, stops
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        span = int(self.stops.max() - self.starts.min())
+        size = max(1, self.MAX_SCORES // (queries.shape[1] * span))
+        chunks = [
+            checkpoint(
+                self._attend, first, chunk, keys, values, use_reentrant=False, preserve_rng_state=False
+            )
+            for first, chunk in zip(range(0, len(queries), size), queries.split(size), strict=True)
+        ]
+        outputs, lses = zip(*chunks, strict=True)
+        return torch.cat(outputs), torch.cat(lses)
+
+    def _attend(self, first: int, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        starts, stops = (bounds[first : first + len(queries)] for bounds in (self.starts, self.stops))
+        low, high = int(starts.min()), int(stops.max())
+        kernel = Dense(starts - low, stops - low, high - low, queries.device)
+        return kernel(queries, keys[low:high], values[low:high])

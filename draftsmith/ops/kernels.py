@@ -1,0 +1,209 @@
+"""Kernels for the context half of attention: query n sees the keys from starts[n] up to stops[n].
+
+Each takes [rows, heads, head_dim] and returns the output with its log-sum-exp, both differentiable.
+No range is empty.
+"""
+
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from draftsmith.ops.compiler import compiled
+from draftsmith.ops.device import to_device, upcast, upcast_dtype
+from draftsmith.ops.flash import Flash, Segments, absorb_lse_gradient
+
+WIDE_HEADS_SHARED_MEMORY = 151_552  # bytes that torch's FlexAttention tiles can need at a head width of 256
+
+
+class Kernel(Protocol):
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+
+
+def _rows_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.squeeze(0).transpose(0, 1) for tensor in tensors]
+
+
+class Blockwise:
+    """The CPU's flash kernel on each block of queries, over just the keys that the block can see."""
+
+    BLOCK = 192
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        breaks = np.flatnonzero((starts[1:] >= stops[:-1]) | (stops[1:] < stops[:-1])) + 1
+        self.blocks = []
+        for first, last in pairwise([0, *breaks, len(starts)]):
+            edges = np.linspace(first, last, -(-(last - first) // self.BLOCK) + 1).astype(int)
+            for rows in map(slice, edges[:-1], edges[1:]):
+                span = np.arange(starts[rows].min(), stops[rows].max())
+                hidden = (span < starts[rows, None]) | (span >= stops[rows, None])
+                self.blocks.append((rows, slice(span[0], span[-1] + 1), torch.from_numpy(hidden)))
+        self._biases: list[Tensor] = []
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self._biases = self._biases or [
+            queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf) for *_, hidden in self.blocks
+        ]
+        blocks = [(rows, span, bias) for (rows, span, _), bias in zip(self.blocks, self._biases, strict=True)]
+        return _BlockwiseFlash.apply(queries, keys, values, blocks)
+
+
+class _BlockwiseFlash(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, blocks: list
+    ) -> tuple[Tensor, Tensor]:
+        output = torch.empty_like(queries)
+        lse = queries.new_empty(queries.shape[:2], dtype=upcast_dtype(queries))
+        for rows, span, bias in blocks:
+            inputs = _heads_first(queries[rows], keys[span], values[span])
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=bias)
+            output[rows], lse[rows] = _rows_first(*results)
+        ctx.blocks = blocks
+        ctx.save_for_backward(queries, keys, values, output, lse)
+        return output, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, output, lse = ctx.saved_tensors
+        grad, output = grad.contiguous(), absorb_lse_gradient(output, grad, lse_grad)
+        queries_grad = torch.empty_like(queries)
+        keys_grad, values_grad = keys.new_zeros((2, *keys.shape), dtype=upcast_dtype(keys))
+        for rows, span, bias in ctx.blocks:
+            inputs = _heads_first(
+                grad[rows], queries[rows], keys[span], values[span], output[rows], lse[rows]
+            )
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, 0.0, False, attn_mask=bias
+            )
+            queries_grad[rows], keys_part, values_part = _rows_first(*results)
+            keys_grad[span] += keys_part
+            values_grad[span] += values_part
+        return queries_grad, keys_grad, values_grad, None
+
+
+class Runs:
+    """A flash kernel on runs of queries that each see one key more than the last, as Eagle3's do within an
+    answer. Runs of one document begin with the same keys, so each is given a copy of its own."""
+
+    MAX_COPIES = 3  # of the context's keys, over all runs
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device, flash: Flash) -> None:
+        firsts, lasts = self._find(starts, stops)
+        lows, highs = starts[firsts], stops[lasts]
+        self.flash = flash
+        self.segments = Segments.of((lasts + 1 - firsts).tolist(), (highs - lows).tolist(), device)
+        self.window = int((stops - starts).max()) if (starts[lasts] > lows).any() else None
+        self.key_rows = to_device(np.concatenate(list(map(np.arange, lows, highs))), device)
+
+    @classmethod
+    def suit(cls, starts: np.ndarray, stops: np.ndarray, keys: int) -> bool:
+        """Any ranges can be cut into runs, but a block draft's would be one query long."""
+        firsts, lasts = cls._find(starts, stops)
+        return (stops[lasts] - starts[firsts]).sum() <= cls.MAX_COPIES * keys
+
+    @staticmethod
+    def _find(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last query of each run. The widest range serves as the window of all."""
+        expected_starts = np.maximum(starts[:-1], stops[1:] - (stops - starts).max())
+        ends = np.flatnonzero((stops[1:] != stops[:-1] + 1) | (starts[1:] != expected_starts))
+        return np.append(0, ends + 1), np.append(ends, len(stops) - 1)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (tensor.index_select(0, self.key_rows) for tensor in (keys, values))
+        return self.flash(queries.contiguous(), keys, values, self.segments, self.window)
+
+
+class Flex:
+    """FlexAttention, with a block mask worked out on the host. Both lengths are rounded up to a power
+    of two so that few shapes compile; the added blocks are empty, and skipped."""
+
+    BLOCK, MIN_LENGTHS, MIN_HEAD_DIM = 128, (4096, 8192), 16
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
+        sizes = zip((len(starts), keys), self.MIN_LENGTHS, strict=True)
+        self.lengths = tuple(max(least, 1 << (size - 1).bit_length()) for size, least in sizes)
+        padding = (0, self.lengths[0] - len(starts))
+        lows = np.pad(starts, padding, constant_values=self.lengths[1]).reshape(-1, self.BLOCK, 1)
+        highs = np.pad(stops, padding).reshape(-1, self.BLOCK, 1)
+        edges = np.arange(0, self.lengths[1], self.BLOCK)
+        touched = (lows.min(1) < edges + self.BLOCK) & (highs.max(1) > edges)
+        full = (lows.max(1) <= edges) & (highs.min(1) >= edges + self.BLOCK)
+        tables = [
+            to_device(table.astype(np.int32), device)[None, None]
+            for blocks in (touched & ~full, full)
+            for table in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
+        ]
+        low, high = (to_device(bound.ravel().astype(np.int32), device) for bound in (lows, highs))
+
+        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key >= low[query]) & (key < high[query])
+
+        self.mask = BlockMask.from_kv_blocks(
+            tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=self.BLOCK, mask_mod=is_visible
+        )
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        (rows, span), head_dim = self.lengths, queries.shape[-1]
+        if spare := max(self.MIN_HEAD_DIM - head_dim, 0):
+            queries = queries * (self.MIN_HEAD_DIM / head_dim) ** 0.5  # it scales by the padded width
+        padded = [
+            F.pad(tensor, (0, spare, 0, 0, 0, length - len(tensor)))
+            for tensor, length in ((queries, rows), (keys, span), (values, span))
+        ]
+        options = flex_options(queries) if queries.is_cuda else {}
+        output, lse = _flex(padded, {"block_mask": self.mask, "kernel_options": options})
+        return output[: len(queries), :, :head_dim], lse[: len(queries)]
+
+
+def flex_options(queries: Tensor) -> dict[str, int]:
+    """Overrides for where torch's own tiles exceed the card's shared memory, or spill kilobytes of
+    registers a thread. They were chosen from the built kernels' sizes, and have not been timed."""
+    card: Any = torch.cuda.get_device_properties(queries.device)  # its type stub lacks the limit
+    width = queries.shape[-1]
+    if width > (64 if queries.dtype == torch.float32 else 256):  # the backward tiles are already small
+        return {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "fwd_num_stages": 2, "fwd_num_warps": 8}
+    if width > 128 and card.shared_memory_per_block_optin < WIDE_HEADS_SHARED_MEMORY:
+        forward = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 64}
+        backward = {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 32, "bwd_BLOCK_M2": 32, "bwd_BLOCK_N2": 32}
+        return {**forward, **backward, "num_stages": 2, "num_warps": 4}
+    if (card.major == 8 and width > 128) or (card.major == 10 and width > 64):
+        return {"bwd_num_warps": 8}  # twice the registers for the same tiles
+    return {}
+
+
+def flex_region(inputs: list[Tensor], tiling: dict[str, Any]) -> list[Tensor]:
+    queries, keys, values = _heads_first(*inputs)
+    output, extras = flex_attention(
+        queries, keys, values, **tiling, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    assert extras.lse is not None
+    return _rows_first(output, extras.lse)
+
+
+_flex = compiled(flex_region, rows_vary=False)
+
+
+class Dense:
+    """Plain products, for the few queries of a decoding round on a GPU."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
+        span = torch.arange(keys, device=device)
+        self.hidden = (span < to_device(starts, device)[:, None]) | (
+            span >= to_device(stops, device)[:, None]
+        )
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        grouped = upcast(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+        scores = torch.einsum("nkgd,tkd->nkgt", grouped, upcast(keys))
+        scores = scores.masked_fill(self.hidden[:, None, None], -torch.inf)
+        output = torch.einsum("nkgt,tkd->nkgd", scores.softmax(-1).to(values.dtype), values)
+        return output.flatten(1, 2), scores.logsumexp(-1).flatten(1)

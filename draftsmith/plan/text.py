@@ -1,0 +1,88 @@
+"""A plan as text."""
+
+from dataclasses import asdict
+from typing import Any
+
+from draftsmith.host import format_size
+from draftsmith.plan.machine import USABLE_SHARE
+from draftsmith.plan.memory import MemoryEstimate
+
+LABELS = {
+    "weights": "Draft weights",
+    "masters": "Master weights",
+    "moments": "Optimiser state",
+    "frozen": "Frozen embedding and head",
+    "target_dense": "Target, dense weights",
+    "target_experts": "Target, routed experts",
+    "features": "Features in use",
+    "prefetched": "Prefetched features",
+    "transport": "Transport buffers",
+    "tile": "Tile activations",
+    "chunk": "Loss chunk, or tile's backward pass",
+    "prefill": "Target's prefill (between the draft's packs)",
+    "dense": "Dense weights",
+    "experts": "Routed experts",
+    "rdma": "RDMA",
+    "gpu": "GPU",
+}
+
+
+def format_memory(estimate: MemoryEstimate) -> str:
+    parts = asdict(estimate) | {"peak": estimate.peak}
+    sizes = " ".join(f"train.{key}={size}" for key, size in estimate.sizes.items())
+    del parts["sizes"]
+    return _table(f"Memory of each trainer, with {sizes}", parts)
+
+
+def format_plan(plan: dict[str, Any]) -> str:
+    devices = f"{plan['gpus']} x {plan['device']}" if plan["gpus"] else "this processor"
+    blocks = [
+        f"A {plan['draft_parameters'] / 1e6:,.1f}M {plan['algorithm']} draft for a "
+        f"{plan['target_parameters'] / 1e9:,.2f}B target, on {devices} with "
+        f"{format_size(plan['device_bytes'])}.\n"
+        f"Trainers: {plan['trainers']}. GPUs for engines: {plan['engine_gpus']}.",
+        format_memory(MemoryEstimate(**plan["memory"])),
+        plan["engine_memory"] and _table("Memory of the engine's fullest GPU", plan["engine_memory"]),
+        _table("Host memory of the first node", plan["host_bytes"]),
+        _table("Disk", plan["disk_bytes"]),
+        "\n".join(_pace(plan)),
+        "\n  ".join(
+            ["This machine", *(f"{_label(key):13}{text}" for key, text in plan["environment"].items())]
+        ),
+        "\n".join(f"Assumed: {note}" for note in plan["assumptions"]),
+        "\n".join(f"Warning: {warning}" for warning in plan["warnings"]),
+        "It fits."
+        if plan["fits"]
+        else f"It does not fit in {USABLE_SHARE:.0%} of the memory. {plan['remedy']}",
+    ]
+    return "\n\n".join(block for block in blocks if block)
+
+
+def _pace(plan: dict[str, Any]) -> list[str]:
+    minutes = plan["seconds"] / 60
+    duration = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
+    lines = [
+        f"{plan['steps']:,} steps of about {plan['tokens_per_step']:,} tokens, {plan['tokens']:,} in all.",
+        f"About {duration}, at {plan['tokens_per_s']:,.0f} tokens/s. Basis: counted operations at an assumed "
+        f"{plan['tflops']:g} TFLOP/s per device (--tflops), with no regeneration, start-up or communication.",
+        f"Features are {format_size(plan['feature_bytes_per_token'])} a token.",
+    ]
+    if plan["feed_bytes_per_s"]:
+        lines[-1] += f" Trainers never wait if fed {format_size(plan['feed_bytes_per_s'])}/s in all."
+    if split := plan["split"]:
+        keys = " ".join(f"engine.{key}={value}".lower() for key, value in split["engine"].items())
+        lines.append(
+            f"With an engine, the balanced split is {split['trainers']} training and the rest for "
+            f"{keys}: {split['tokens_per_s']:,.0f} tokens/s."
+        )
+    return lines
+
+
+def _table(title: str, sizes: dict[str, int]) -> str:
+    return "\n  ".join(
+        [title, *(f"{_label(key):46}{format_size(size):>12}" for key, size in sizes.items() if size)]
+    )
+
+
+def _label(key: str) -> str:
+    return LABELS.get(key) or key.replace("_", " ").capitalize()

@@ -1,0 +1,1 @@
+"""The recipe's schema, and its YAML form."""

@@ -1,0 +1,210 @@
+"""Recipes as YAML: reading one with `key=value` overrides, explaining its faults, and a run's own copy."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from draftsmith.atomic import starts_with, write_whole
+from draftsmith.errors import UserError
+from draftsmith.recipe.schema import EngineSection, Recipe, Section, recipe_keys
+from draftsmith.redaction import MASK, redact
+
+MAX_BYTES, MAX_NESTING = 256 << 10, 32
+RUN_RECIPE, RESOLVED_RECIPE, RUN_MARK = "recipe.yaml", "resolved.yaml", "# Written by Draftsmith"
+HEADERS = {
+    RUN_RECIPE: f"{RUN_MARK} (format 2): what was asked of the run in this folder. Keep this line.\n",
+    RESOLVED_RECIPE: f"{RUN_MARK} (format 2): every value that the run used. Edit {RUN_RECIPE} instead.\n",
+}
+VERSION_1_HEADER = f"{RUN_MARK}, with every default filled in."
+LENGTH_KEYS = {"train.epochs", "train.max_steps"}
+
+AnySection = TypeVar("AnySection", bound=Section)
+
+
+def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a YAML recipe, then apply overrides such as `train.lr=1e-4`."""
+    try:
+        with Path(path).open("rb") as file:
+            tree = _parse_yaml(str(path), file.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} is not a recipe: it needs the keys target, data and output_dir.")
+    _adopt_folder(Path(path), tree)
+    overridden = {override.partition("=")[0] for override in overrides if not override.endswith("=null")}
+    if overridden & LENGTH_KEYS:  # both give the run's length, so either replaces the file's
+        overrides = [*(f"{key}=null" for key in LENGTH_KEYS), *overrides]
+    for override in overrides:
+        _apply(tree, override)
+    if isinstance(tree.get("train"), dict) and tree["train"].pop("ramp", 0) not in (None, 0, "0", "0.0"):
+        raise UserError(f"{path}: train.ramp gave worse drafts, and no longer exists. Remove it.")
+    try:
+        return Recipe.model_validate(_without_nulls(tree))
+    except ValidationError as error:
+        problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
+        raise UserError(f"{path}:{problems}") from None
+
+
+def _adopt_folder(path: Path, tree: dict) -> None:
+    """A run's own recipe means the folder that it is in, however that was copied or renamed."""
+    is_in_run = path.name in HEADERS and starts_with(path, RUN_MARK)
+    if starts_with(path, VERSION_1_HEADER):
+        if is_in_run and path.with_name("metrics.jsonl").exists():
+            tree.pop("output_dir", None)
+        if isinstance(train := tree.get("train"), dict):
+            train.pop("ramp", None)
+            if train.get("max_steps") is not None:
+                train.pop("epochs", None)
+    if is_in_run:
+        tree.setdefault("output_dir", str(path.parent))
+
+
+def write_run_recipe(asked: Recipe, resolved: Recipe) -> None:
+    sections = {name: section for name, section in asked if isinstance(section, Section)}
+    given = {
+        name: section.model_dump(mode="json", exclude_defaults=True)
+        | section.model_dump(mode="json", exclude_unset=True)
+        for name, section in sections.items()
+    }
+    used = resolved.model_dump(mode="json", exclude={"output_dir"})
+    if resolved.train.max_steps is not None:
+        del used["train"]["epochs"]
+    for name, tree in ((RUN_RECIPE, given), (RESOLVED_RECIPE, used)):
+        tree = without_secrets({section: keys for section, keys in tree.items() if keys})
+        text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+        write_whole(asked.output_dir / name, (HEADERS[name] + text).encode())
+
+
+def without_secrets(tree: dict[str, Any]) -> dict[str, Any]:
+    """Masks tokens in a dumped recipe's engine flags, and passwords in its URLs."""
+    for keys in (tree.get("engine", {}), tree.get("regenerate", {})):
+        if "args" in keys:
+            keys["args"] = redact(keys["args"])
+        if "urls" in keys:
+            keys["urls"] = [redact(url) for url in keys["urls"]]
+    return tree
+
+
+def check_no_secret_is_masked(section: EngineSection) -> None:
+    for key, values in (("args", [section.args]), ("urls", section.urls)):
+        if any(MASK in value for value in values):
+            raise UserError(
+                f"engine.{key} has {MASK} in place of a secret, which a run's own recipe does not keep. "
+                f"Give engine.{key}=... again on the command line."
+            )
+
+
+def is_run(folder: Path) -> bool:
+    return starts_with(folder / RUN_RECIPE, RUN_MARK)
+
+
+def read_run_recipe(folder: Path) -> Recipe | None:
+    """With every value that the run used. None unless the folder is a run directory."""
+    if not is_run(folder):
+        return None
+    return load_recipe(folder / (RESOLVED_RECIPE if (folder / RESOLVED_RECIPE).exists() else RUN_RECIPE))
+
+
+def section_from_options(section: type[AnySection], **options: Any) -> AnySection:
+    """From command-line options, where None means not given."""
+    try:
+        return section(**{name: value for name, value in options.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = str(problem["loc"][0]).replace("_", "-")
+        raise UserError(f"--{option}: {problem['msg']}, not {problem['input']!r}.") from None
+
+
+def parse_mapping(name: str, text: str) -> dict[str, Any]:
+    value = _parse_yaml(name, text)
+    if not isinstance(value, dict):
+        raise UserError(f"{name} must be a mapping such as '{{enable_thinking: false}}', not {text!r}.")
+    return value
+
+
+def _parse_yaml(name: str, text: str | bytes) -> Any:
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{name} is over {MAX_BYTES >> 10} KiB, too large for a recipe. Is it a data file?")
+    try:
+        _check_nodes(name, yaml.compose(text, yaml.SafeLoader))
+        return yaml.safe_load(text)
+    except RecursionError:
+        raise UserError(f"{name} is nested more than {MAX_NESTING} deep.") from None
+    except (yaml.YAMLError, ValueError) as error:  # ValueError: a date that does not exist
+        problem = re.sub(r'in "<\w+ string>", ', "", str(error))
+        raise UserError(f"{name} is not valid YAML: {problem}") from None
+
+
+def _check_nodes(name: str, root: yaml.Node | None) -> None:
+    """The limits, with every alias written out. Also repeated keys, of which YAML keeps the last unseen."""
+    size, pending = 0, [(root, 0)] if root else []
+    while pending:
+        node, depth = pending.pop()
+        size += len(node.value)  # characters, items or pairs
+        if size > MAX_BYTES:
+            raise UserError(f"{name} is over {MAX_BYTES >> 10} KiB with its aliases written out. Use fewer.")
+        if depth > MAX_NESTING:
+            raise UserError(f"{name} is nested more than {MAX_NESTING} deep.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += ((item, depth + 1) for item in node.value)
+        elif isinstance(node, yaml.MappingNode):
+            pending += ((item, depth + 1) for pair in node.value for item in pair)
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise UserError(f"{name}: '{key.value}' appears twice. Merge line {line} with the first.")
+                seen.add(key.value)
+
+
+def _without_nulls(tree: dict, prefix: str = "") -> dict:
+    """A known key with no value is unset."""
+    known = dict(recipe_keys())
+    return {
+        key: _without_nulls(value, f"{key}.") if isinstance(value, dict) and not prefix else value
+        for key, value in tree.items()
+        if value is not None or f"{prefix}{key}" not in known
+    }
+
+
+def _apply(tree: dict, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"'{override}' is not an override. Write it as key=value, such as train.lr=1e-4.")
+    *parents, leaf = key.split(".", MAX_NESTING)
+    for parent in parents:
+        if tree.get(parent) is None:
+            tree[parent] = {}
+        tree = tree[parent]
+        if not isinstance(tree, dict):
+            raise UserError(f"Cannot set {key}: '{parent}' is a value, not a section.")
+    # Scalars stay text until the schema types them, so `output_dir=007` keeps its name.
+    is_structured = text.startswith(("[", "{")) or text == "null" or "template_options" in parents
+    tree[leaf] = _parse_yaml(key, text) if is_structured else text
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    if problem["type"] == "missing":
+        return f"{key} is required."
+    if problem["type"] == "extra_forbidden":
+        known = [name for name, _ in recipe_keys()]
+        misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+        nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
+        return f"{key} is not a known key. Did you mean {nearest}?"
+    if problem["type"] == "model_type":
+        example = next(name for name, _ in recipe_keys() if name.startswith(f"{key}."))
+        return f"{key} is a section with keys such as {example}, not the value {problem['input']!r}."
+    message = f"{key}: {problem['msg']}, not {problem['input']!r}."
+    if problem["type"] == "list_type" and isinstance(problem["input"], str):
+        message += f" Write it as [{problem['input']}]."
+    if problem["type"] == "literal_error":
+        choices = problem["ctx"]["expected"].split("'")[1::2]
+        for nearest in difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1):
+            message += f" Did you mean {nearest}?"
+    return message

@@ -1,0 +1,168 @@
+"""A whole run: from a recipe to a draft that is ready to serve."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from draftsmith import formats, report
+from draftsmith.data.corpus import Corpus, prepare
+from draftsmith.data.held_out import store_held_out
+from draftsmith.data.show import describe_dropped
+from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
+from draftsmith.engines import advice
+from draftsmith.errors import UserError
+from draftsmith.features.backends import open_source
+from draftsmith.launcher import end_with_launcher
+from draftsmith.models.config import DraftConfig
+from draftsmith.models.draft import Draft
+from draftsmith.models.initialise import start_draft
+from draftsmith.models.registry import build_empty
+from draftsmith.models.resolve import resolve_config, resolve_objective
+from draftsmith.plan.workload import Workload
+from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.yaml_file import check_no_secret_is_masked, write_run_recipe
+from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.run.memory_check import explain_out_of_memory, fit_to_device, log_peak
+from draftsmith.run.preflight import preflight
+from draftsmith.target.fingerprint import fingerprint_target
+from draftsmith.target.info import CaptureSpec
+from draftsmith.target.teacher import Teacher
+from draftsmith.train import directory
+from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.feed import Feed
+from draftsmith.train.health import Health
+from draftsmith.train.job import Job, describe
+from draftsmith.train.loop import Loop
+from draftsmith.train.scoring import needs_teacher
+from draftsmith.train.tracking import Tracker, check_trackers
+from draftsmith.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe) -> Path:
+    """Train, or resume, and return the folder of the exported draft."""
+    end_with_launcher()
+    check_trackers(recipe)
+    if recipe.engine.backend not in ("local", "cache"):
+        check_no_secret_is_masked(recipe.engine)
+    if recipe.train.max_steps is not None and "epochs" in recipe.train.model_fields_set:
+        logger.warning("train.max_steps sets the run's length, so train.epochs is not used. Remove one.")
+    job = describe(recipe)
+    check_layout(recipe.parallel, world_size(), job.config.heads)
+    choose_device()
+    with directory.claim(recipe.output_dir), join_world(recipe.parallel) as world:
+        report.check_folder(recipe.output_dir)
+        checkpoints = Checkpoints(recipe.output_dir / "checkpoints", recipe.train.keep_checkpoints, world)
+        if start := checkpoints.latest():
+            checkpoints.check_identity(start, job.identity() | job.names)
+        else:
+            directory.check_no_draft_is_replaced(recipe.output_dir)
+        estimate, longest = None, 0
+        try:
+            job = preflight(job, world)
+            # Ranks wait for these on file locks, so no collective times out however long they take.
+            if recipe.data.regenerate:
+                regenerate(recipe)
+            corpus = prepare(recipe)
+            for line in describe_dropped(corpus.summary):
+                logger.warning("%s", line)
+            longest = int(corpus.lengths.max())
+            job, estimate = fit_to_device(job, Workload.of(corpus), world)
+            job = job.changed("train", tokens_per_step=job.schedule(corpus)[0].tokens_per_step)
+            _record(recipe, job, corpus, checkpoints, start)
+            _train(job, corpus, checkpoints, start)
+        except torch.OutOfMemoryError as error:
+            raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
+        if estimate:
+            log_peak(estimate, world.device)
+    return recipe.output_dir / "draft"
+
+
+def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
+    """The first writes that could replace an earlier run's, so the last checks that this is the same run."""
+    steps, identity = job.schedule(corpus)[1], job.identity(corpus)
+    own = int(corpus.fingerprint[:15], 16)
+    if checkpoints.world.all_reduce_max(own) != -checkpoints.world.all_reduce_max(-own):
+        raise UserError("The ranks read different data. Put it, and regenerate.output, on shared storage.")
+    if start:
+        checkpoints.check_identity(start, identity)
+    if start > steps:
+        raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
+    is_finished = 0 < start == steps
+    if is_finished:
+        directory.check_settings_are_unchanged(job.recipe, steps)
+    checkpoints.begin(start, identity)
+    if checkpoints.world.is_first:
+        if not is_finished:
+            write_run_recipe(asked, job.recipe)
+        store_held_out(corpus, asked.output_dir)
+
+
+def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
+    recipe, section, world = job.recipe, job.recipe.train, checkpoints.world
+    schedule, steps = job.schedule(corpus)
+    if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
+        logger.warning(
+            "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "
+            "train.tokens_per_step from %d, or use fewer.",
+            *(samples, world.data.size, schedule.tokens_per_step),
+        )
+
+    objective = resolve_objective(recipe.loss, job.config.algorithm)
+    needs_final = needs_teacher(build_empty(job.config), objective)
+    spec = CaptureSpec(job.target, job.config.aux_layers)
+    with open_source(recipe, spec, corpus, world.device, needs_final) as source:
+        if fingerprint_target(recipe.target) != job.fingerprint:
+            raise UserError(
+                f"The target '{recipe.target.model}' changed while this run started. Run it again."
+            )
+        draft = _start(job, source.teacher, corpus)
+        untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
+        trainer = Trainer(draft, objective, section, world, job.kernels)
+        health = Health(trainer)
+        if start:
+            checkpoints.restore(start, trainer.optimizer)
+        logger.info(
+            "Training %s, %.1fM parameters, from step %d to %d. An epoch of %s tokens ends at step %d.",
+            job.config.algorithm,
+            sum(weight.numel() for weight in trainer.optimizer.weights.values()) / 1e6,
+            *(start, steps, f"{schedule.tokens:,}", schedule.steps_per_epoch),
+        )
+        feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train")
+        validation_feed = replace(feed, needs_final=True, name="validation")
+        with Tracker(recipe, start, steps, world.is_first).open() as tracker:
+            loop = Loop(trainer, schedule, feed, validation_feed, checkpoints, health, tracker, recipe)
+            loop.run(start, steps)
+
+    masters = trainer.optimizer.whole_masters()
+    if world.is_first:
+        tensors = {name: tensor.cpu() for name, tensor in (draft.state_dict() | masters | untouched).items()}
+        _export(job, draft.config, tensors, steps, schedule.tokens)
+
+
+def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
+    config, section = job.config, job.recipe.draft
+    loaded = formats.load_draft(job.loaded, teacher) if job.loaded else None
+    if loaded:  # without its copies of the target's embedding and head
+        config = resolve_config(section, job.target, None, loaded.config)
+    draft = start_draft(
+        config, teacher, lambda: corpus.token_counts(config.vocab_size), loaded, job.recipe.train.seed
+    )
+    if config.own_head:
+        draft.lm_head.requires_grad_(section.train_head)
+    return draft
+
+
+def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: int, tokens: int) -> None:
+    folder = job.recipe.output_dir / "draft"
+    facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
+    # Untrained weights leave as they came, so that import and export lose no bit.
+    dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
+    formats.write_draft(folder, config, tensors, job.target, facts, dtype, job.fingerprint)
+    advice.print_serving_advice(folder, config, job.target)
+    commands = formats.serve_commands(folder, config, job.target)
+    logger.info("The report is %s", report.write_report(job.recipe.output_dir, commands))

@@ -1,0 +1,1 @@
+"""What the target model is, and running it in this process."""

@@ -1,0 +1,45 @@
+"""The name by which an engine picks its class for a target."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
+
+from draftsmith.target.info import TargetInfo
+
+
+def architectures(causal: str = "", multimodal: str = "", other: str = "") -> frozenset[str]:
+    """Class names, separated by spaces. The first two kinds are given without their usual ending."""
+    return frozenset(
+        [f"{name}ForCausalLM" for name in causal.split()]
+        + [f"{name}ForConditionalGeneration" for name in multimodal.split()]
+        + other.split()
+    )
+
+
+def target_architecture(target: TargetInfo) -> str:
+    """The one that the config names, or else the class that transformers has for its model type."""
+    config = _outer_config(target)
+    if config.get("architectures"):
+        return config["architectures"][0]
+    model_type = config.get("model_type", "")
+    return (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
+        or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        or model_type
+    )
+
+
+def names_its_architecture(target: TargetInfo) -> bool:
+    return bool(_outer_config(target).get("architectures"))
+
+
+def _outer_config(target: TargetInfo) -> dict[str, Any]:
+    """Engines go by a multimodal wrapper, which `target.config` has lost. This never asks the Hub."""
+    try:
+        file = cached_file(target.name, "config.json", local_files_only=True)
+        return json.loads(Path(str(file)).read_bytes())
+    except (OSError, ValueError):  # a target that has moved since it was read must not stop an export
+        return target.config.to_dict()

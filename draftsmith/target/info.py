@@ -1,0 +1,152 @@
+"""What is known of the target from its config alone, and which of its states a draft reads."""
+
+import os
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from torch import nn
+from transformers import AutoConfig
+
+from draftsmith.errors import UserError
+from draftsmith.recipe.schema import Recipe, TargetSection
+
+DEVICE_FILES = Path("/dev")
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    config: Any  # the language model's transformers config, out of any multimodal wrapper
+    dtype: torch.dtype
+
+    @property
+    def layers(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def max_positions(self) -> int:
+        limit = getattr(self.config, "max_position_embeddings", None) or 1 << 30
+        # YaRN is often switched on without raising the stated limit.
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        scaled = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0)
+        return max(limit, int(scaled))
+
+
+@dataclass(frozen=True)
+class CaptureSpec:
+    """Layers are boundaries: b is the state entering decoder layer b, within 1..layers-1, ascending."""
+
+    target: TargetInfo
+    aux_layers: tuple[int, ...]
+
+
+def target_config(section: TargetSection) -> Any:
+    """The target's config, with any multimodal wrapper still on. A copy, since transformers changes it."""
+    try:
+        file = Path(section.model, "config.json")
+        content = file.read_bytes() if file.is_file() else None
+        return deepcopy(_load_config(section.model, section.trust_remote_code, content))
+    except (OSError, ValueError, StrictDataclassError) as error:
+        raise UserError(
+            f"Cannot read the target '{section.model}'. Give a Hub id, or a folder with a config.json; "
+            f"a model with its own code needs target.trust_remote_code=true.\n{error}"
+        ) from None
+
+
+@lru_cache(maxsize=8)
+def _load_config(model: str, trust_remote_code: bool, content: bytes | None) -> Any:
+    """Asks the Hub once. `content` is there so that a folder's config is loaded again if it changes."""
+    config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    config._attn_implementation = config._experts_implementation = None  # a config can name Hub kernels
+    return config
+
+
+def read_target(section: TargetSection) -> TargetInfo:
+    config = target_config(section)
+    text = config.get_text_config(decoder=True)
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if not getattr(text, key, None):
+            raise UserError(f"The target '{section.model}' has no {key}. Give a causal language model.")
+    if section.dtype != "auto":
+        dtype = getattr(torch, section.dtype)
+    elif torch.cuda.is_available():
+        dtype = text.dtype or config.dtype or torch.bfloat16
+    else:
+        is_bf16 = (text.dtype or config.dtype) == torch.bfloat16
+        dtype = torch.bfloat16 if is_bf16 and has_fast_bf16() else torch.float32
+    return TargetInfo(section.model, text, dtype)
+
+
+def longest_sample(recipe: Recipe) -> int:
+    return min(recipe.data.max_length, read_target(recipe.target).max_positions)
+
+
+def model_loader(section: TargetSection) -> tuple[Any, Any]:
+    """The transformers class that builds the target, and the config with any wrapper still on."""
+    config = target_config(section)
+    only_wrapped = (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return (
+        transformers.AutoModelForImageTextToText if only_wrapped else transformers.AutoModelForCausalLM,
+        config,
+    )
+
+
+def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
+    """The innermost model that holds the embedding, and its stack of layers."""
+    embedding = model.get_input_embeddings()
+    models = (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    decoder = [each for each in models if embedding in each.modules()][-1]
+    for stack in decoder.children():
+        if isinstance(stack, nn.ModuleList) and len(stack) >= info.layers:
+            return decoder, stack
+    raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to read states from.")
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    _refuse_unusable_gpus()
+    return torch.device("cpu")
+
+
+def _refuse_unusable_gpus() -> None:
+    """With a driver that is too old, torch only warns, and the job would crawl on the CPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not visible.strip().startswith((*"0123456789", "GPU-", "MIG-")):
+        return
+    # The count comes from NVML, which works with any driver. A build without CUDA counts none.
+    if not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
+        return
+    try:
+        torch.cuda.init()
+        cause = ""
+    except (RuntimeError, AssertionError) as error:
+        cause = f"\n{error}"
+    raise UserError(
+        f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it. Update the driver, or "
+        "install a torch that is built for the driver's CUDA version, which `nvidia-smi` shows. To run on "
+        f"the CPU, set CUDA_VISIBLE_DEVICES=''.{cause}"
+    )
+
+
+def has_fast_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,159 @@
+"""The target as a transformers model in this process."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.utils.logging import disable_progress_bar
+
+from draftsmith.errors import UserError
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.cpu import keep_freed_memory, tune_for_cpu
+from draftsmith.target.hub_kernels import avoid_hub_kernels
+from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
+from draftsmith.target.kv_cache import KVCache
+from draftsmith.target.packed_attention import MASKED
+from draftsmith.target.teacher import Teacher, fit_teacher, median_error, quantised_error
+
+CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+
+
+class _Captured(Exception):
+    """Leaves the forward pass once the last wanted state is in hand."""
+
+
+class Target:
+    def __init__(self, info: TargetInfo, model: Any) -> None:
+        self.info = info
+        self.model = model.eval().requires_grad_(False)
+        self.decoder, self.layers = find_decoder(model, info)
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        self.max_positions = info.max_positions
+        arguments = inspect.signature(self.decoder.forward).parameters
+        self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "cache")
+
+        tokens = self.probe_tokens(16)[None]
+        is_swappable = self.decoder.is_backend_compatible()
+        if is_swappable:  # the default, SDPA, may leave out soft-capping
+            self.decoder.config._attn_implementation = "eager"
+        own_logits = model(input_ids=tokens, use_cache=False).logits
+        if is_swappable:
+            self.decoder.config._attn_implementation = MASKED
+        self.teacher = _find_teacher(self, self.run(tokens)[1], own_logits)
+        if self.device.type == "cpu":
+            tune_for_cpu(model)
+
+    def probe_tokens(self, count: int) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(min(self.info.vocab_size, 1000), (count,), generator=generator).to(self.device)
+
+    @property
+    def has_our_attention(self) -> bool:
+        return self.decoder.config._attn_implementation == MASKED
+
+    @cached_property
+    def can_extend_by_many(self) -> bool:
+        """Some recurrent layers start afresh whenever they are given more than one token."""
+        if not self.new_cache().recurrent_layers:
+            return True
+        tokens = self.probe_tokens(12)[None]
+
+        def error(pieces: list[int]) -> float:
+            cache = self.new_cache()
+            final = torch.cat([self.run(piece, cache=cache)[1] for piece in tokens.split(pieces, 1)], 1)
+            return median_error(final[:, 8:], self.run(tokens)[1][:, 8:])
+
+        rounding = max(error([8, 1, 1, 1, 1]), torch.finfo(self.info.dtype).eps, 1e-5)
+        return error([8, 4]) < 4 * rounding
+
+    def new_cache(self, shows_spare: bool = False) -> KVCache:
+        return KVCache(self.decoder.config, shows_spare)
+
+    @torch.no_grad()
+    def run(
+        self,
+        tokens: Tensor,
+        aux_layers: Sequence[int] = (),
+        with_final: bool = True,
+        cache: KVCache | None = None,
+        **inputs: Any,
+    ) -> tuple[Tensor, Any]:
+        """For tokens [batch, rows]: the states at these boundaries, joined, and the post-norm final state."""
+        shape = (*tokens.shape, len(aux_layers), self.info.hidden_size)
+        aux = torch.empty(shape, dtype=self.info.dtype, device=self.device)
+
+        def capture(slot: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
+            aux[:, :, slot] = args[0] if args else kwargs["hidden_states"]
+            if slot == len(aux_layers) - 1 and not with_final:
+                raise _Captured
+
+        if cache is not None:
+            inputs[self._cache_argument] = cache
+        final = None
+        with ExitStack() as hooks, suppress(_Captured):
+            for slot, boundary in enumerate(aux_layers):
+                layer = self.layers[boundary]
+                hooks.enter_context(layer.register_forward_pre_hook(partial(capture, slot), with_kwargs=True))
+            final = self.decoder(input_ids=tokens, use_cache=cache is not None, **inputs).last_hidden_state
+        return aux.flatten(2), final
+
+    def logits(self, final: Tensor) -> Tensor:
+        """As `teacher.logits`, in float32, through the head's faster layout where it has one."""
+        return self.teacher.rescale(self.model.get_output_embeddings()(final)).float()
+
+
+def load_target(section: TargetSection, device: torch.device | str) -> Target:
+    info = read_target(section)
+    return Target(info, load_model(section, info, device_map={"": device}))
+
+
+def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> Any:
+    loader, config = model_loader(section)
+    avoid_hub_kernels(section, config)
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+    try:
+        model, report = loader.from_pretrained(
+            section.model,
+            config=config,
+            dtype=info.dtype,
+            use_kernels=False,  # they are remote code, and keep the layers from compiling
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below
+            trust_remote_code=section.trust_remote_code,
+            **placement,
+        )
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"Cannot load '{section.model}' as a causal language model.\n{error}") from None
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise UserError(
+            f"{key} of '{section.model}' is {list(stored)}, but its config says {list(expected)}."
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"The target '{section.model}' lacks {len(missing)} weights, such as {missing[0]}. "
+            "Give a complete checkpoint of a causal language model."
+        )
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    # Scales that transformers left unread mean that it has cast quantised codes as plain numbers.
+    if unread := [key for key in report["unexpected_keys"] if key.startswith(prefixes) and "scale" in key]:
+        raise quantised_error(info, unread[0])
+    return model
+
+
+def _find_teacher(target: Target, final: Tensor, own_logits: Tensor) -> Teacher:
+    embedding, head = target.model.get_input_embeddings(), target.model.get_output_embeddings()
+    for name, module in (("embedding", embedding), ("head", head)):
+        weight = getattr(module, "weight", None)
+        if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
+            raise quantised_error(target.info, name)
+    return fit_teacher(target.info, target.model, final, own_logits)

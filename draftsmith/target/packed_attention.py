@@ -1,0 +1,151 @@
+"""The target's attention, as two implementations registered with transformers.
+
+MASKED takes the masks that transformers builds. PACKED runs a pack's documents through one variable-length
+flash call, or one by one where there is no such kernel. Its "mask" is only the layer's window, so nothing
+of size pack by pack exists.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from draftsmith.ops.flash import Segments, find_flash
+
+MASKED = "draftsmith_masked"
+PACKED = "draftsmith_packed"
+MAX_SCORES = 1 << 27  # held at once where no fused kernel applies
+MAX_QUERIES = 512
+
+_documents: ContextVar[tuple[list[int], Segments]] = ContextVar("documents")
+
+
+def masked_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Inputs are [batch, heads, rows, head width]; the output is [batch, rows, heads, head width]."""
+    rows = query.shape[2]
+    if attention_mask is None and rows > 1:
+        output = _attend_causally(query, key[:, :, :rows], value[:, :, :rows], None, options)
+    else:
+        output = _attend(query, key, value, attention_mask, options)
+    return output.transpose(1, 2).contiguous(), None
+
+
+@contextmanager
+def packing(config: Any, lengths: list[int], device: torch.device) -> Iterator[None]:
+    """Within the block, the model of this config takes one row of documents, laid end to end."""
+    before, config._attn_implementation = config._attn_implementation, PACKED
+    token = _documents.set((lengths, Segments.of(lengths, lengths, device)))
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+        _documents.reset(token)
+
+
+def packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: int | None, **options: Any
+) -> tuple[Tensor, None]:
+    attend = _attend_documents_opaquely if torch.compiler.is_compiling() else _attend_documents
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    scale, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend(query, key, value, attention_mask, scale, softcap, sinks)[None], None
+
+
+def _attend_documents(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """All are [rows, heads, head width]."""
+    lengths, segments = _documents.get()
+    if flash := find_flash(query, value, softcap):
+        output, lse = flash(query.contiguous(), key.contiguous(), value.contiguous(), segments, window, scale)
+        # A sink is one more key, whose value is zero.
+        return output if sinks is None else output.mul_((lse - sinks).sigmoid()[..., None])
+    options = {"scaling": scale, "softcap": softcap, "s_aux": sinks}
+    parts = (part.transpose(0, 1)[None].split(lengths, 2) for part in (query, key, value))
+    outputs = [_attend_causally(q, k, v, window, options) for q, k, v in zip(*parts, strict=True)]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs]).contiguous()
+
+
+# The compiler does not look inside an operator, so a compiled layer serves documents of any lengths.
+_attend_documents_opaquely = torch.library.custom_op(
+    "draftsmith::attend_documents", _attend_documents, mutates_args=()
+)
+_attend_documents_opaquely.register_fake(
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
+)
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    return options.get("softcap") is None and options.get("s_aux") is None
+
+
+def _attend_causally(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+) -> Tensor:
+    heads, rows = query.shape[1:3]
+    window = min(window or rows, rows)
+    if window == rows and _is_plain(options):
+        # CUDA's only fused float32 kernel takes no grouped heads.
+        if query.is_cuda and query.dtype == torch.float32:
+            key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=options.get("scaling"), enable_gqa=key.shape[1] < heads
+        )
+    block = max(1, min(MAX_QUERIES, MAX_SCORES // (len(query) * heads * window)))
+    positions = torch.arange(rows, device=query.device)
+    outputs = []
+    for start in range(0, rows, block):
+        asking, seen = slice(start, start + block), slice(max(0, start - window + 1), start + block)
+        distance = positions[asking, None] - positions[seen]
+        mask = ((distance >= 0) & (distance < window))[None, None]
+        outputs.append(_attend(query[:, :, asking], key[:, :, seen], value[:, :, seen], mask, options))
+    return torch.cat(outputs, 2)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    """Query heads that share a key head become further rows of it, so keys are read once and not copied."""
+    batch, heads, rows, width = query.shape
+    kv_heads = key.shape[1]
+    query = query.reshape(batch, kv_heads, -1, width)
+    if mask is not None and rows > 1:
+        mask = mask.repeat(1, 1, heads // kv_heads, 1)
+    scale = options.get("scaling") or width**-0.5
+    # For many single rows, a processor does two plain products in half the time of its fused kernel.
+    prefers_products = query.is_cpu and rows == 1 and batch > 1 and key.is_contiguous()
+    if _is_plain(options) and not prefers_products:
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return output.reshape(batch, heads, rows, -1)
+    scores = (query @ key.mT).float().mul_(scale)
+    if (softcap := options.get("softcap")) is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores += torch.where(mask, 0, torch.finfo(scores.dtype).min)
+    if (sinks := options.get("s_aux")) is not None:
+        sinks = sinks.float().view(-1, 1).expand(batch, heads, rows).reshape(batch, kv_heads, -1, 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]]
+    return (weights.to(value.dtype) @ value).reshape(batch, heads, rows, -1)
+
+
+# Torch prefers cuDNN on an H100, and it builds a kernel for each new length: every document, every token.
+torch.backends.cuda.enable_cudnn_sdp(False)
+AttentionInterface.register(MASKED, masked_attention)
+AttentionMaskInterface.register(MASKED, sdpa_mask)
+AttentionInterface.register(PACKED, packed_attention)
+AttentionMaskInterface.register(PACKED, lambda local_size=None, **_: local_size)

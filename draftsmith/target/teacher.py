@@ -1,0 +1,73 @@
+"""The two ends of the target that a draft borrows: its embedding and its head."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.target.info import TargetInfo
+
+SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+
+
+@dataclass(frozen=True)
+class Teacher:
+    embedding: Tensor  # [vocab, width], the raw table, as the engines share it
+    head: Tensor  # [vocab, width]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The target's logits from its post-norm final states. Row t predicts token t + 1."""
+        return self.rescale(F.linear(final.to(self.head.dtype), self.head, self.bias))
+
+    def rescale(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+def fit_teacher(info: TargetInfo, model: Any, final: Tensor, own_logits: Tensor) -> Teacher:
+    """The teacher that turns these final states into the logits that the model itself made of them."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    softcap = getattr(info.config, "final_logit_softcapping", None)
+    plain = Teacher(embedding.weight.data, head.weight.data, getattr(head, "bias", None), softcap=softcap)
+    # Families differ in whether they multiply or divide by their factor.
+    factors = [value for key in SCALE_KEYS if (value := getattr(info.config, key, None))]
+    teachers = [replace(plain, scale=scale) for scale in (1.0, *factors, *(1 / f for f in factors))]
+    if final.shape[-1] == plain.head.shape[1] and own_logits.shape[-1] == len(plain.head):
+        teacher = min(teachers, key=lambda t: float((t.logits(final).float() - own_logits).norm()))
+        if states_agree(teacher.logits(final), own_logits, info.dtype):
+            return teacher
+    raise UserError(
+        f"The logits of '{info.name}' cannot be rebuilt from its final state and head, so a draft would "
+        "learn from a wrong teacher. If it overflows in float16, set target.dtype=bfloat16; "
+        "otherwise this architecture is not supported."
+    )
+
+
+def argmax(logits: Tensor) -> Tensor:
+    if logits.device.type != "cpu" or torch.compiler.is_compiling():
+        return logits.argmax(-1)
+    return torch.as_tensor(logits.float().numpy().argmax(-1))  # numpy's is vectorised, and torch's is not
+
+
+def states_agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    return median_error(ours, theirs) < (1e-3 if dtype == torch.float32 else 0.1)
+
+
+def median_error(ours: Tensor, theirs: Tensor) -> float:
+    """Relative, of the median row, since rounding alone may send a token to another expert."""
+    ours, theirs = ours.float(), theirs.float()
+    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
+
+
+def quantised_error(info: TargetInfo, part: str) -> UserError:
+    return UserError(
+        f"The target '{info.name}' has a quantised embedding or head ({part}). "
+        "Use a checkpoint that keeps these two in 16 or 32 bits."
+    )

@@ -1,0 +1,147 @@
+"""Which draft rounds a pack trains, cut into tiles. All of it is worked out on the host.
+
+A round starts at an anchor a: the target has seen the rows before a and has chosen token a. For every
+algorithm, draft j of the round follows token a + j, predicts token a + j + 1, and is taught by the
+target's final state at row a + j.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.group import SequenceGroup
+from draftsmith.distributed.sequence import ShardedQueryRanges
+from draftsmith.ops.attention import QueryRanges
+from draftsmith.ops.device import to_device
+from draftsmith.train.sequence_shards import deal
+
+
+@dataclass(frozen=True)
+class Tiling:
+    depth: int
+    anchors: int | None  # at most, per sample
+    tile_rows: int  # drafted positions: rounds * depth
+    chunk_rows: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The part of a tile that goes through the head at once."""
+
+    rounds: slice
+    rows: slice  # of the tile's distinct rows
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Neighbouring rounds share most of their rows a + j, so a tile lists the distinct ones."""
+
+    places: QueryRanges  # one per round
+    documents: Tensor  # [rounds]
+    tokens: Tensor  # [distinct rows]
+    finals: Tensor  # [distinct rows] index into the plan's final rows
+    row_of: Tensor  # [rounds, depth] index into the distinct rows
+    labels: Tensor  # [rounds, depth]
+    alive: Tensor  # [rounds, depth] false from the first draft that lies outside the answer
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One rank's part of a pack."""
+
+    pack: Pack
+    aux_rows: np.ndarray  # the pack rows that it turns into context
+    final_rows: np.ndarray  # the pack rows that teach its rounds
+    places: QueryRanges  # one per aux row
+    next_tokens: Tensor  # one per aux row
+    tiles: list[Tile]
+
+
+def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.ndarray:
+    """Rows where an answer token is followed by another. A sample's draw ignores its neighbours."""
+    chosen = []
+    for sample, start, length in zip(pack.samples, pack.starts, pack.lengths, strict=True):
+        mask = pack.mask[start + 1 : start + length]  # an anchor needs a row before it
+        anchors = np.flatnonzero(mask[:-1] & mask[1:]) + start + 1
+        if limit is not None and len(anchors) > limit:
+            anchors = np.sort(np.random.default_rng([*seed, sample]).choice(anchors, limit, replace=False))
+        chosen.append(anchors)
+    return np.concatenate(chosen)
+
+
+def make_micro_batch(
+    pack: Pack, anchors: np.ndarray, tiling: Tiling, device: torch.device, group: SequenceGroup
+) -> MicroBatch:
+    """Ranks attend together, so all get equally many tiles. One with no round for a tile, or with no
+    row at all, gets a filler that nothing sees or learns from."""
+    rank, ranks = group.all.rank, range(group.all.size)
+    anchor_owners, row_owners = deal(pack, anchors, len(ranks))
+    held = [np.flatnonzero(row_owners == each) for each in ranks]
+    rows = [each if len(each) else np.array([-1]) for each in held]
+    shares = [anchors[anchor_owners == each] for each in ranks]
+    tile_count = len(_even_slices(max(map(len, shares)), tiling.tile_rows // tiling.depth))
+    by_tile = list(zip(*(np.array_split(share, tile_count) for share in shares), strict=True))
+
+    def places(stops: Sequence[np.ndarray]) -> QueryRanges:
+        stops = [each if len(each) else anchors[:1] for each in stops]
+        starts = [pack.starts[pack.documents[each - 1]] for each in stops]
+        everyone = [
+            QueryRanges(*bounds, len(pack.tokens), device) for bounds in zip(starts, stops, strict=True)
+        ]
+        return ShardedQueryRanges(everyone, rows, group) if len(ranks) > 1 else everyone[0]
+
+    tile_places = [places(parts) for parts in by_tile]
+    final_rows = np.unique(
+        np.concatenate([_previous_rows(pack, each.stops, tiling.depth) for each in tile_places])
+    )
+    tiles = [
+        _make_tile(pack, each, final_rows, tiling, is_filler=not len(parts[rank]))
+        for each, parts in zip(tile_places, by_tile, strict=True)
+    ]
+    aux_rows = rows[rank].clip(min=0)
+    next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)  # no round sees a document's last row
+    return MicroBatch(
+        pack, aux_rows, final_rows, places([each.clip(min=0) + 1 for each in rows]), next_tokens, tiles
+    )
+
+
+def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
+    """Row a + j for each round and draft, held back where no token of the document would follow it."""
+    last_rows = (pack.starts + pack.lengths - 1)[pack.documents[anchors], None]
+    return np.minimum(anchors[:, None] + np.arange(depth), last_rows - 1)
+
+
+def _make_tile(
+    pack: Pack, places: QueryRanges, final_rows: np.ndarray, tiling: Tiling, is_filler: bool
+) -> Tile:
+    anchors = places.stops
+    previous = _previous_rows(pack, anchors, tiling.depth)
+    is_inside = previous == anchors[:, None] + np.arange(tiling.depth)
+    alive = np.logical_and.accumulate(is_inside & pack.mask[previous + 1], axis=1) & (not is_filler)
+    rows = np.unique(previous)
+    row_of = np.searchsorted(rows, previous)
+    arrays = {
+        "documents": pack.documents[anchors],
+        "tokens": pack.tokens[rows],
+        "finals": np.searchsorted(final_rows, rows),
+        "row_of": row_of,
+        "labels": pack.tokens[previous + 1],
+        "alive": alive,
+    }
+    chunks = [
+        Chunk(part, slice(int(row_of[part].min()), int(row_of[part].max()) + 1))
+        for part in _even_slices(len(anchors), tiling.chunk_rows // tiling.depth)
+    ]
+    return Tile(
+        places, chunks=chunks, **{name: to_device(array, places.device) for name, array in arrays.items()}
+    )
+
+
+def _even_slices(count: int, most: int) -> list[slice]:
+    parts = -(-count // max(most, 1))
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

@@ -1,0 +1,172 @@
+"""The fast path of training: the context once, then tiles of rounds, then chunks of the head.
+
+Each level runs forward and backward before the next piece starts, so activations follow the tile and
+logits follow the chunk, whatever the length of the pack. Nothing is computed twice.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from draftsmith.distributed.group import Group
+from draftsmith.features.source import HiddenStates
+from draftsmith.models.draft import Draft
+from draftsmith.ops.compiler import compiled
+from draftsmith.ops.device import argmax, to_device, upcast, upcast_dtype
+from draftsmith.ops.losses import Objective, TeacherDistribution, score_logits, teacher_distribution
+from draftsmith.train.micro_batch import Chunk, MicroBatch, Tile
+
+Tree = TypeVar("Tree")
+
+
+class Totals:
+    """Sums and counts, as views of one vector that stays on the device."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.accepted = values, values[6:]  # rounds that got as far as each position
+        self.loss, self.weight, self.tokens, self.rounds, self.agreed, self.skipped = values[:6]
+
+    @classmethod
+    def zeros(cls, depth: int, device: torch.device) -> "Totals":
+        return cls(torch.zeros(6 + depth, dtype=torch.float64, device=device))
+
+
+def needs_teacher(draft: Draft, objective: Objective) -> bool:
+    return objective.needs_teacher or draft.needs_overlap
+
+
+class Scorer:
+    """With gradients enabled, adds the gradient of the summed loss to the draft's. Without, it validates:
+    drafts are then judged by the target's own choice rather than by the data's token."""
+
+    def __init__(self, draft: Draft, objective: Objective, group: Group) -> None:
+        self.draft, self.objective, self.group, self.kept = draft, objective, group, draft.kept_ids
+        self.with_overlap = objective.needs_overlap or draft.needs_overlap
+        self.needs_teacher = needs_teacher(draft, objective)
+        teacher, device = draft.teacher, draft.teacher.head.device
+        self.draft_ids = torch.arange(draft.config.vocab_size, device=device)
+        self.kept_teacher = None  # serves losses that ignore the pruned tokens
+        if self.kept is not None:
+            self.draft_ids.fill_(-1)[self.kept] = torch.arange(len(self.kept), device=device)
+            if self.needs_teacher and not self.with_overlap:
+                bias = None if teacher.bias is None else teacher.bias[self.kept]
+                self.kept_teacher = replace(teacher, head=teacher.head[self.kept], bias=bias)
+
+    def score(
+        self,
+        plan: MicroBatch,
+        features: HiddenStates,
+        totals: Totals,
+        on_last_backward: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_last_backward` is called once the pack has no forward work left."""
+        features, is_finite = _zero_non_finite_samples(plan, features, self.group)
+        if self.group.rank == 0:
+            totals.tokens += len(plan.pack.tokens)
+            totals.skipped += (~is_finite).sum()
+        aux = features.aux.to(self.draft.norm.weight.dtype)
+        with _cut(self.draft.encode(aux, plan.next_tokens, plan.places, None)) as context:
+            for number, tile in enumerate(plan.tiles, 1):
+                tile = replace(tile, alive=tile.alive & is_finite[tile.documents, None])
+                sizes = [chunk.rounds.stop - chunk.rounds.start for chunk in tile.chunks]
+                with _cut(self.draft.hidden(context, tile).split(sizes), is_shared=False) as hiddens:
+                    for chunk, hidden in zip(tile.chunks, hiddens, strict=True):
+                        self._score_chunk(hidden, tile, chunk, features.final, totals)
+                    if on_last_backward and number == len(plan.tiles):
+                        on_last_backward()
+
+    def _score_chunk(
+        self, hidden: Tensor, tile: Tile, chunk: Chunk, final: Tensor | None, totals: Totals
+    ) -> None:
+        labels, alive = tile.labels[chunk.rounds], tile.alive[chunk.rounds]
+        previous = tile.tokens[tile.row_of[chunk.rounds]]
+        row_of = tile.row_of[chunk.rounds] - chunk.rows.start
+        is_training, distribution, expected = torch.is_grad_enabled(), None, labels
+        if self.needs_teacher or not is_training:
+            assert final is not None
+            distribution, choices = self._teach(final[tile.finals[chunk.rows]], is_training)
+            if choices is not None:
+                expected = choices[row_of]
+                totals.agreed += ((expected == labels) & alive)[:, 0].sum()
+
+        logits = self.draft.logits(hidden, previous)
+        scores, gradient = score_logits(
+            logits.detach(),
+            self.draft_ids[labels],
+            alive,
+            row_of,
+            distribution,
+            self.objective,
+            self.with_overlap,
+        )
+        scores = self.draft.refine(hidden, previous, logits.detach(), scores)
+        loss, outputs, gradients = scores.loss, [logits], [gradient]
+        if scores.extra_loss is not None:
+            loss = loss + self.objective.extra_weight * scores.extra_loss.detach()
+            outputs.append(scores.extra_loss)
+            gradients.append(self.objective.extra_weight * scores.weights)
+        if is_training:
+            torch.autograd.backward(outputs, gradients)
+
+        totals.loss += (loss * scores.weights).sum()
+        totals.weight += scores.weights.sum()
+        totals.rounds += alive[:, 0].sum()
+        is_right = (scores.guesses == self.draft_ids[expected]) & alive
+        totals.accepted += is_right.cumprod(-1).sum(0)
+
+    def _teach(self, final: Tensor, is_training: bool) -> tuple[TeacherDistribution | None, Tensor | None]:
+        """The target's distribution, and in validation its choices. Rows pruned from the draft's
+        vocabulary are computed only when something depends on them."""
+        if self.kept_teacher is not None and is_training:
+            return teacher_distribution(self.kept_teacher.logits(final), None), None
+        logits = self.draft.teacher.logits(final)
+        choices = None if is_training else argmax(logits)
+        if not self.needs_teacher:
+            return None, choices
+        if self.kept is None:
+            return teacher_distribution(logits, None), choices
+        return teacher_distribution(logits.index_select(1, self.kept), _logsumexp(logits)), choices
+
+
+@compiled
+def _logsumexp(logits: Tensor) -> Tensor:
+    return upcast(logits).logsumexp(-1)
+
+
+@contextmanager
+def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
+    """Stand-ins that gather gradients from many backward passes, then send them on in one."""
+    tensors, structure = tree_flatten(tree)
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    for leaf in leaves if is_shared else ():
+        leaf.grad_dtype = upcast_dtype(leaf)
+    yield tree_unflatten(leaves, structure)
+    reached = [
+        (tensor, leaf.grad) for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.grad is not None
+    ]
+    if reached:
+        outputs, gradients = zip(*reached, strict=True)
+        torch.autograd.backward(outputs, gradients)
+
+
+def _zero_non_finite_samples(
+    plan: MicroBatch, features: HiddenStates, group: Group
+) -> tuple[HiddenStates, Tensor]:
+    """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are sound."""
+    device = features.aux.device
+    parts = [
+        (states, to_device(plan.pack.documents[rows], device))
+        for states, rows in ((features.aux, plan.aux_rows), (features.final, plan.final_rows))
+        if states is not None
+    ]
+    faults = torch.zeros(len(plan.pack.lengths), device=device)
+    for states, documents in parts:
+        faults.index_add_(0, documents, (~states.sum(-1, dtype=upcast_dtype(states)).isfinite()).float())
+    is_finite = group.all_reduce(faults) == 0
+    aux, *final = (torch.where(is_finite[documents, None], states, 0) for states, documents in parts)
+    return HiddenStates(aux, final[0] if final else None), is_finite

@@ -1,0 +1,175 @@
+"""The engine's end of the stream. It runs in the engine's environment, with only torch and Mooncake.
+
+A trainer's request carries a ticket: `key` names the attempt, `segment` is the trainer's own memory,
+`endpoints` is where that trainer listens and `trainer` who it is, `with_final` says whether the final state
+is wanted, `describe` asks the engine what it is, and `protocol` is the trainer's.
+"""
+
+import json
+import logging
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.transport import SETTINGS_VARIABLE
+from draftsmith.transport.record import Layout, record_name
+from draftsmith.transport.store import Link, Lost, Store, object_key
+
+logger = logging.getLogger(__name__)
+
+MAX_PIECE_BYTES = 16 << 20  # a copy to the host may first make one of this size on the device
+VERSION = 1  # of tickets, keys and records
+Ticket = dict[str, Any]  # SGLang carries no lists in it
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What an engine is told when it starts."""
+
+    link: Link
+    backend: str
+    model: str
+    fingerprint: str
+    longest: int  # sample
+    staging_bytes: int
+
+    def as_environment(self) -> dict[str, str]:
+        return {SETTINGS_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        values = json.loads(os.environ[SETTINGS_VARIABLE])
+        return cls(**values | {"link": Link(**values["link"])})
+
+
+def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
+    """What the two ends must agree on."""
+    return {
+        "stream version": VERSION,
+        "backend": backend,  # which says whether the final state is yet to be normed
+        "aux layers": list(layout.aux_layers),
+        "width": layout.hidden_size,
+        "dtype": str(layout.dtype),
+        "weights": fingerprint,
+    }
+
+
+def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
+    sender = {"segment": store.segment, "endpoints": " ".join(store.endpoints), "trainer": store.identity}
+    return sender | {
+        "key": key,
+        "with_final": with_final,
+        "describe": is_probe,
+        "protocol": store.link.protocol,
+    }
+
+
+class RecordWriter:
+    """Copies states into a ring of registered memory, and sends them from there while the engine goes on."""
+
+    def __init__(self, settings: Settings, layout: Layout) -> None:
+        """`layout` is what the engine really captures, as its own configuration has it."""
+        self.layout, self.store, self._own_link = layout, Store(settings.link), settings.link
+        facts = describe(settings.backend, layout, settings.fingerprint) | {
+            "model": settings.model,
+            "longest": settings.longest,
+        }
+        text = bytearray(json.dumps(facts).encode())
+        self._description = self.store.new_buffer(len(text), torch.device("cpu"))
+        self._description.copy_(torch.frombuffer(text, dtype=torch.uint8))
+        self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
+        self._sending: list[tuple[int, int, Future]] = []
+        self._failed: deque[str] = deque(maxlen=1024)
+        self._trainers: dict[str, str] = {}  # by endpoint
+        # One thread: a Mooncake call spins while it waits, so several at once only slow each other.
+        self._sender = ThreadPoolExecutor(1, "send")
+
+    def write(
+        self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
+    ) -> None:
+        """`states` is [rows of all the documents, consecutive slots, width], and may be reused afterwards."""
+        if len(states) != sum(map(len, documents)):
+            logger.error("The engine gave %d rows for %d tokens.", len(states), sum(map(len, documents)))
+            return
+        pieces = states.split(max(MAX_PIECE_BYTES // states[0].nbytes, 1))
+        self.write_pieces(ticket, documents, range(first_slot, first_slot + states.shape[1]), pieces)
+
+    def write_pieces(
+        self, ticket: Ticket, documents: Sequence[Sequence[int]], slots: range, pieces: Iterable[Tensor]
+    ) -> None:
+        """As `write`, with the rows in consecutive pieces, of which only one need exist at a time."""
+        layout, rows, first_slot = self.layout, sum(map(len, documents)), slots.start
+        count = len(slots) if ticket["with_final"] else min(slots.stop, layout.final_slot) - first_slot
+        if not count:
+            return
+        start, stop = self._reserve(layout.offset(rows, count))
+        staged, row, copied = self._ring[start:stop], 0, None
+        for piece in pieces:
+            for local, stretch in enumerate(staged.view(count, rows, -1)[:, row : row + len(piece)]):
+                stretch.copy_(layout.encode(piece[:, local]), non_blocking=piece.is_cuda)
+            copied = torch.cuda.current_stream(piece.device).record_event() if piece.is_cuda else None
+            row += len(piece)
+        if row != rows:
+            logger.error("The engine gave %d rows for %d tokens.", row, rows)
+            return
+        objects = {f"{ticket['key']}/description": self._description} if ticket["describe"] else {}
+        for tokens, end in zip(documents, accumulate(map(len, documents)), strict=True):
+            name = record_name(tokens)
+            for local in range(count):
+                part = staged[layout.offset(rows, local, end - len(tokens)) : layout.offset(rows, local, end)]
+                objects[object_key(ticket["key"], name, first_slot + local)] = part
+        self._sending.append((start, stop, self._sender.submit(self._send, ticket, objects, copied)))
+
+    def _reserve(self, size: int) -> tuple[int, int]:
+        """Waits while that part of the ring is still being sent."""
+        start = self._head if self._head + size <= len(self._ring) else 0
+        self._head = start + size
+        for first, last, sent in self._sending:
+            if first < self._head and start < last:
+                sent.result()
+        self._sending = [entry for entry in self._sending if not entry[2].done()]
+        return start, self._head
+
+    def _send(self, ticket: Ticket, objects: dict[str, Tensor], copied: Any) -> None:
+        """A failure must not end an engine that others use. The trainer will ask again."""
+        if copied:
+            copied.synchronize()
+        if ticket["key"] in self._failed:  # each try at a dead trainer would hold up the others
+            return
+        try:
+            self._reconnect_if_needed(ticket)
+            try:
+                self.store.put(objects, ticket["segment"])
+            finally:
+                # A trainer that has given up or died has lost its ticket's key, and will remove nothing.
+                if self.store.missing([ticket["key"]]):
+                    self.store.remove(list(objects))
+        except (Lost, UserError) as error:
+            self._failed.append(ticket["key"])
+            logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
+
+    def _reconnect_if_needed(self, ticket: Ticket) -> None:
+        """Trainers draw their ports from 2,000, so sooner or later one gets those of a trainer that has gone.
+        A Mooncake client never lets go of what it learnt at a port, and would send to the old trainer."""
+        ours = dict.fromkeys(ticket["endpoints"].split(), ticket["trainer"])
+        is_successor = any(
+            self._trainers.get(endpoint, trainer) != trainer for endpoint, trainer in ours.items()
+        )
+        link = self._own_link.over_tcp() if ticket.get("protocol") == "tcp" else self._own_link
+        if is_successor or not self.store.is_connected or link != self.store.link:
+            self.store.link = link
+            self.store.reconnect()
+            self._trainers.clear()
+        self._trainers |= ours
+
+    def close(self) -> None:
+        self._sender.shutdown()
+        self.store.close()

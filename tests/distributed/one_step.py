@@ -1,0 +1,82 @@
+"""One optimiser step of the real trainer on fixed samples. As a script: under each layout given."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from draftsmith.data.pack import Pack
+from draftsmith.distributed.world import join_world, make_world
+from draftsmith.features.source import HiddenStates
+from draftsmith.models.resolve import resolve_objective
+from draftsmith.recipe.schema import LossSection, ParallelSection, TrainSection
+from draftsmith.train.feed import Feed
+from draftsmith.train.trainer import Trainer
+from tests.models import cases
+
+VARIANTS = ["eagle3-pruned", "eagle3-deep", "dflash-sliding", "dflash2", "dspark"]
+# 501 tokens whose first half is all prompt; short samples; one with fewer rows than ranks; one with a NaN.
+MASKS = ["0" * 260 + "1" * 130 + "0" * 11 + "1" * 100, "00111110011111", "0" * 30 + "111", "011", "001111"]
+SPOILED = 4
+STEPS = {"all": [0, 1, 2, 3, 4], "three tokens": [3]}  # the samples of each
+
+
+def one_step(variant, samples, world):
+    """The metrics, every reduced gradient, the new weights, and a validation pass."""
+    draft = cases.make_draft(variant, world.device)
+    whole, states = cases.make_pack(draft.config, MASKS, world.device)
+    states.aux[whole.starts[SPOILED] + 2, 0] = torch.nan
+    rows_of = np.split(np.arange(len(whole.tokens)), whole.starts[1:])
+
+    def pack(indices):
+        return Pack.of(
+            indices, *([column[rows_of[i]] for i in indices] for column in (whole.tokens, whole.mask))
+        )
+
+    def request(request):
+        rows = np.concatenate([rows_of[sample] for sample in request.pack.samples])
+        return lambda: HiddenStates(
+            states.aux[rows[request.aux_rows]], states.final[rows[request.final_rows]]
+        )
+
+    anchors = None if variant.startswith("eagle3") else 60
+    section = TrainSection(
+        precision="fp32", optimizer="muon", tile_rows=130, pack_tokens=520, anchors=anchors
+    )
+    objective = replace(resolve_objective(LossSection(), draft.config.algorithm), decay=0.9)
+    trainer = Trainer(draft, objective, section, world)
+    optimizer, gradients = trainer.optimizer, {}
+    update = optimizer.step
+
+    def record_and_update(weight, lr):
+        for name, parameter in optimizer.weights.items():
+            gradients[name] = parameter.grad / weight
+            world.shards.all_gather(gradients[name])
+        return update(weight, lr)
+
+    optimizer.step = record_and_update
+    corpus = SimpleNamespace(lengths=whole.lengths, pack=pack)
+    feed = Feed(corpus, SimpleNamespace(request=request), True, trainer.tiling, section, world, "test")
+    with feed.steps([(0, np.array(samples))] * 2) as next_batches:
+        validation = trainer.validate(next_batches())
+        trainer.step(next_batches(), 1e-3)
+    weights = {name: weight.detach() for name, weight in optimizer.weights.items()}
+    return {
+        "metrics": trainer.metrics(),
+        "validation": validation,
+        "gradients": gradients,
+        "weights": weights,
+    }
+
+
+if __name__ == "__main__":
+    with join_world(ParallelSection()):
+        for name, layout in json.loads(sys.argv[2]).items():
+            world = make_world(ParallelSection(**layout))
+            results = {(v, step): one_step(v, work, world) for v in VARIANTS for step, work in STEPS.items()}
+            if world.all.rank == world.all.size - 1:
+                torch.save(results, Path(sys.argv[1]) / f"{name}.pt")

@@ -1,0 +1,153 @@
+"""One contract for every attention kernel."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention import flex_attention
+
+from draftsmith.ops import attention, flash, kernels
+from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.chunked import Chunked
+from draftsmith.ops.compiler import rehearsal, set_compilation
+from draftsmith.ops.losses import Objective
+from tests.models import cases
+from tests.ops.flash_on_cpu import flash_on_cpu
+
+KERNELS = {
+    "blockwise": lambda starts, stops, keys, device: kernels.Blockwise(starts, stops),
+    "flex": kernels.Flex,
+    "dense": kernels.Dense,
+    "chunked": lambda starts, stops, keys, device: Chunked(starts, stops),
+    "torch_flash": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.torch_flash),
+    "flash_attn": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.flash_attn),
+}
+PRESENT = [(name, "cpu") for name in KERNELS if name != "flash_attn"]
+PRESENT += [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNELS if name != "blockwise"]
+
+
+@pytest.fixture(autouse=True)
+def short_padding(monkeypatch):
+    monkeypatch.setattr(kernels.Flex, "MIN_LENGTHS", (512, 256))
+    monkeypatch.setattr(Chunked, "MAX_SCORES", 20_000)
+
+
+@pytest.fixture
+def flash_calls():
+    with flash_on_cpu() as calls:
+        yield calls
+
+
+def random_ranges(queries, keys):
+    random = np.random.default_rng(0)
+    stops = np.sort(random.integers(1, keys + 1, queries))
+    return np.where(stops > keys // 2, keys // 2, 0), stops
+
+
+def answer_ranges(window=1000):
+    """Eagle3's: two documents, which begin at rows 0 and 70, with answers of one token and of many."""
+    stops = np.r_[3:30, 33:34, 40:71, 71:80, 100:141]
+    return np.maximum(np.where(stops > 70, 70, 0), stops - window), stops
+
+
+RANGES = {  # with the number of keys, and the width of a head
+    "one": (*random_ranges(1, 1), 1, 64),
+    "narrow": (*random_ranges(21, 127), 127, 8),
+    "random": (*random_ranges(200, 129), 129, 64),
+    "answers": (*answer_ranges(), 150, 64),
+    "window": (*answer_ranges(window=17), 150, 64),
+    "self": (*answer_ranges(window=1), 150, 64),
+}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize(("name", "device"), PRESENT)
+def test_output_lse_and_their_gradients(name, device, ranges, flash_calls, monkeypatch):
+    # On a CPU, FlexAttention's uncompiled reference stands in for its kernel.
+    def check_as_the_kernel_does(*tensors):
+        assert all(tensor.shape[-1] >= 16 for tensor in tensors)
+
+    monkeypatch.setattr(flex_attention, "_validate_device", check_as_the_kernel_does)
+    starts, stops, keys, width = RANGES[ranges]
+    queries, dtype = len(stops), torch.float32 if device == "cpu" else torch.bfloat16
+    torch.manual_seed(0)
+    shapes = [(queries, 6, width), (keys, 2, width), (keys, 2, width), (queries, 6, width), (queries, 6)]
+    q, k, v, *grads = (torch.randn(shape).to(dtype).double().requires_grad_() for shape in shapes)
+    scores = torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(3, 1)) / width**0.5
+    visible = torch.from_numpy((np.arange(keys) >= starts[:, None]) & (np.arange(keys) < stops[:, None]))
+    scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    expected = [
+        torch.einsum("qhk,khd->qhd", scores.softmax(-1), v.repeat_interleave(3, 1)),
+        scores.logsumexp(-1),
+    ]
+    expected += torch.autograd.grad(expected, (q, k, v), grads)
+
+    inputs = [tensor.detach().to(device, dtype).requires_grad_() for tensor in (q, k, v)]
+    if name == "flash_attn" and flash.find_flash(inputs[0], inputs[2]) in (None, flash.torch_flash):
+        pytest.skip("flash-attn is not installed, or does not take this GPU or width")
+    set_compilation(device == "cuda")
+    try:
+        results = list(KERNELS[name](starts, stops, keys, torch.device(device))(*inputs))
+        grads = [grad.to(result) for grad, result in zip(grads, results, strict=True)]
+        results += torch.autograd.grad(results, inputs, grads)
+    finally:
+        set_compilation(False)
+    for result, reference in zip(results, expected, strict=True):
+        assert result.shape == reference.shape
+        error = (result.cpu() - reference).abs().max() / reference.abs().max()
+        assert error < (1e-5 if device == "cpu" else 0.05)
+
+
+def test_plain_attention_keeps_no_scores_for_the_backward_pass():
+    starts, stops = np.zeros(600, int), np.arange(1, 601)
+    inputs, kept = [torch.randn(600, 2, 8, requires_grad=True) for _ in range(3)], {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        Chunked(starts, stops)(*inputs)
+    assert sum(kept.values()) == sum(tensor.nbytes for tensor in inputs)
+
+
+@pytest.mark.parametrize(("window", "copied"), [(1000, 29 + 33 + 70 + 9 + 70), (17, 29 + 17 + 47 + 9 + 57)])
+def test_each_answer_is_one_run(window, copied):
+    runs = kernels.Runs(*answer_ranges(window), torch.device("cpu"), flash.torch_flash)
+    assert runs.segments.query_edges.diff().tolist() == [27, 1, 31, 9, 41] and len(runs.key_rows) == copied
+
+
+@pytest.mark.parametrize(("variant", "suits"), [("eagle3", True), ("eagle3-deep", True), ("dflash", False)])
+def test_a_draft_that_prefers_flash_matches_its_twin(variant, suits, flash_calls, monkeypatch):
+    monkeypatch.setattr(attention, "find_flash", lambda *_: flash.torch_flash)
+    draft, objective = cases.make_draft(variant), Objective({"kl": 1.0}, 0.8)
+    batch = cases.make_pack(draft.config)
+    with KernelChoice(attention=("flash", "blockwise")).in_use():
+        result = cases.fast(draft, objective, *batch)
+    cases.assert_matches(result, cases.slow(draft, objective, *batch))
+    assert bool(flash_calls) == suits
+
+
+def test_torchs_flash_kernel_is_offered_only_heads_that_it_takes():
+    def find(dtype=torch.bfloat16, width=128, value_width=128, softcap=None):
+        heads = (torch.empty(4, 2, size, dtype=dtype, device="meta") for size in (width, value_width))
+        return flash.find_flash(*heads, softcap)
+
+    with rehearsal("cuda"):
+        assert find() is find(torch.float16, 256, 256) is flash.torch_flash
+        refused = [find(torch.float32), find(width=192), find(softcap=50.0)]
+        assert not any([*refused, *(find(width=size, value_width=size) for size in (20, 512))])
+    with rehearsal("cpu"):
+        assert find() is None
+
+
+def test_the_block_mask_covers_what_torch_finds_and_no_partial_block_is_called_full():
+    ours = kernels.Flex(*random_ranges(700, 1500), 1500, torch.device("cpu")).mask
+    theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, 1024, 2048, "cpu")
+
+    def full_blocks(mask):
+        rows = zip(mask.full_kv_indices[0, 0], mask.full_kv_num_blocks[0, 0], strict=True)
+        return [indices[:count].tolist() for indices, count in rows]
+
+    assert ours.seq_lengths == theirs.seq_lengths and torch.equal(ours.to_dense(), theirs.to_dense())
+    assert full_blocks(ours) == full_blocks(theirs) and any(full_blocks(ours))

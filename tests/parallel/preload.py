@@ -1,8 +1,0 @@
-"""What every rank would otherwise spend seconds importing."""
-
-import torch._dynamo
-import torch.distributed.run  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
-
-import draftsmith.cli
-import draftsmith.run  # noqa: F401
