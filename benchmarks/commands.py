@@ -21,7 +21,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from draftsmith.ops.device import default_device
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
@@ -30,7 +29,7 @@ from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_
 from benchmarks.step import make_trainer
 from draftsmith.evaluate.evaluation import EvalOptions
 from draftsmith.evaluate.loading import evaluate_files
-from draftsmith.ops.compiler import set_compilation
+from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.regenerate.regeneration import regenerate
@@ -100,7 +99,6 @@ def time_training(path: Path, overrides: list[str]) -> None:
 def time_saving(recipe: Recipe) -> None:
     job = describe(recipe)
     trainer = make_trainer(job)
-    set_compilation(False)
     checkpoints = Checkpoints(recipe.output_dir / "checkpoints", 1, trainer.world)
     pause, write = seconds(partial(checkpoints.save, 1, trainer.optimizer)), seconds(checkpoints.wait)
     size = sum(file.stat().st_size for file in checkpoints.folder.glob("*/*")) / 2**30

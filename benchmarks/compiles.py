@@ -12,7 +12,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, compiled_graphs, make_parser, print_row, start_table
 from benchmarks.step import default_job, our_step, train_options
-from draftsmith.models.registry import ALGORITHMS
+from draftsmith.recipe.algorithms import ALGORITHMS
 
 STEPS = (1, 2, 4, 8, 16, 32) if IS_GPU else (1, 2, 4, 8)
 

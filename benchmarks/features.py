@@ -33,7 +33,7 @@ from draftsmith.features.cache import shards
 from draftsmith.features.cache.reader import CacheSource
 from draftsmith.features.mooncake.receiver import StreamSource
 from draftsmith.features.mooncake.services import Services, engine_settings
-from draftsmith.features.sizes import WINDOW, layout_of, stream_sizes
+from draftsmith.features.sizes import WINDOW, stream_sizes
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run.capture import capture
@@ -114,7 +114,7 @@ def replay(settings, layout, port: int) -> None:
 
 
 def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
-    layout, sizes, port = layout_of(spec), stream_sizes(spec, recipe, ROWS), free_port()
+    layout, sizes, port = spec.layout(), stream_sizes(spec, recipe, ROWS), free_port()
     url, pack_bytes = f"http://127.0.0.1:{port}", DOCUMENTS * ROWS * layout.token_bytes
     with closing(Services(recipe)) as services:
         link = link_to(services.start_master(), recipe.engine)
@@ -150,7 +150,7 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
 
 
 def cache(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
-    layout, ends, folder = layout_of(spec), load_embedding_and_head(recipe.target, CPU), recipe.feature_dir
+    layout, ends, folder = spec.layout(), load_embedding_and_head(recipe.target, CPU), recipe.feature_dir
     shards.create(folder, shards.describe(layout, "", ends.fingerprint))
     states = torch.randn(DOCUMENTS * ROWS, layout.slots * layout.hidden_size).to(layout.dtype)
     features = HiddenStates(states[:, : -layout.hidden_size], states[:, -layout.hidden_size :])

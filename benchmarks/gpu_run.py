@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from draftsmith.ops.device import default_device
 from torch import Tensor
 
 from benchmarks import workloads
@@ -18,6 +17,7 @@ from benchmarks.stages import write_result
 from draftsmith import Recipe, load_draft, train_draft
 from draftsmith.distributed.group import Group
 from draftsmith.distributed.world import choose_device
+from draftsmith.ops.device import default_device
 
 STEPS, PACKS, DISTINCT_TOKENS = 12, 8, 64
 # These warn when a run steps down to a slower path, or when its planner fails.

@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from draftsmith.ops.device import default_device
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -19,11 +18,14 @@ from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, median_seconds, print_row, start_table
 from draftsmith.data.pack import Pack
 from draftsmith.ops import flash, kernels
-from draftsmith.ops.compiler import set_compilation
+from draftsmith.ops.backend import Backend, KernelChoice
+from draftsmith.ops.device import default_device
+from draftsmith.ops.plain import Chunked
 from draftsmith.target.info import TargetInfo
 from draftsmith.train.micro_batch import choose_anchors
 
 REPEATS, BLOCK_SLOTS = 20 if IS_GPU else 5, 16
+BACKEND = Backend(KernelChoice(compile=IS_GPU))
 Works = Iterator[tuple[str, Callable[[], object]]]
 
 
@@ -34,9 +36,10 @@ def random_heads(queries: int, keys: int, info: TargetInfo) -> list[Tensor]:
 
 
 def flash_kernels(heads: list[Tensor]) -> dict[str, flash.Flash]:
-    best = flash.find_flash(heads[0], heads[2])
-    present = {"torch's flash": flash.torch_flash} if best else {}
-    return present | ({"flash-attn": best} if best not in (None, flash.torch_flash) else {})
+    if not (best := flash.find_flash(BACKEND, heads[0], heads[2])):
+        return {}
+    present = {"torch's flash": partial(flash.torch_flash, BACKEND)}
+    return present | ({"flash-attn": best} if best.func is flash.flash_attn else {})
 
 
 def prefills(pack: Pack, info: TargetInfo) -> Works:
@@ -64,10 +67,10 @@ def drafts(pack: Pack, info: TargetInfo, anchors: int | None, slots: int) -> Wor
         torch.autograd.grad(kernel(*heads), heads, grads)
 
     if IS_GPU:
-        yield "FlexAttention", partial(train, kernels.Flex(starts, stops, keys, device))
+        yield "FlexAttention", partial(train, kernels.Flex(BACKEND, starts, stops, keys, device))
     else:
-        yield "Blockwise", partial(train, kernels.Blockwise(starts, stops))
-        yield "Dense", partial(train, kernels.Dense(starts, stops, keys, device))
+        yield "Blockwise", partial(train, kernels.Blockwise(BACKEND, starts, stops))
+    yield "Plain", partial(train, Chunked(starts, stops))
     for name, kernel in flash_kernels(heads).items() if kernels.Runs.suit(starts, stops, keys) else ():
         yield name, partial(train, kernels.Runs(starts, stops, device, kernel))
 
@@ -75,7 +78,6 @@ def drafts(pack: Pack, info: TargetInfo, anchors: int | None, slots: int) -> Wor
 def main() -> None:
     arguments = make_parser(__doc__).parse_args()
     info = workloads.target_info(arguments.shape)
-    set_compilation(IS_GPU)
     start_table(arguments.shape, "Workload", "Attention of", "Kernel", "ms")
     for name in arguments.workload or (["chat", "ragged", "agent"] if IS_GPU else ["small"]):
         workload = workloads.WORKLOADS[name]

@@ -21,9 +21,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
-from draftsmith.models.registry import ALGORITHMS
 from draftsmith.plan.memory import estimate_training_memory
 from draftsmith.plan.workload import Workload
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run.pipeline import train
 from draftsmith.train.checkpoints import Checkpoints

@@ -20,9 +20,9 @@ from draftsmith.distributed.group import Group, SequenceGroup
 from draftsmith.distributed.reducer import Reducer
 from draftsmith.distributed.world import World
 from draftsmith.features.source import HiddenStates
-from draftsmith.models.registry import ALGORITHMS, build_empty
-from draftsmith.ops import meter
+from draftsmith.models.registry import build_empty
 from draftsmith.ops.losses import Objective
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Scorer, Totals
 
@@ -77,10 +77,9 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
     scorer = Scorer(draft, Objective(PEER_TERMS[algorithm], 0.8), sequence.all)
     aux = torch.empty(len(plan.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
     final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_hidden_size)
-    meter.read()
     with patch("draftsmith.distributed.group.dist", counting_collectives(counts)):
         scorer.score(plan, HiddenStates(aux, final if len(final) else None), Totals.zeros(config.depth, META))
-    return counts + Counter(features=aux.nbytes + final.nbytes, work=meter.read())
+    return counts + Counter(features=aux.nbytes + final.nbytes, work=draft.backend.flops)
 
 
 def count_update(algorithm: str, ranks: int) -> int:
@@ -90,7 +89,7 @@ def count_update(algorithm: str, ranks: int) -> int:
     )
     world = World(shards=group(0, ranks), device=META)
     with patch("draftsmith.distributed.group.dist", counting_collectives(counts)), torch.no_grad():
-        Reducer(draft, world).finish()
+        Reducer([], list(draft.parameters()), world).finish()
         for weight in draft.parameters():
             world.shards.all_gather(weight)
     return counts["weights"]

@@ -19,7 +19,6 @@ from itertools import chain
 from unittest.mock import patch
 
 import torch
-from draftsmith.ops.device import argmax, default_device
 from safetensors.torch import load_file, save_file
 
 from benchmarks.measuring import IS_GPU, print_row, start_table
@@ -33,6 +32,7 @@ from draftsmith.models import initialise
 from draftsmith.models.draft import Draft
 from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
+from draftsmith.ops.device import argmax, default_device
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.regenerate.conversation import Conversation, outline
 from draftsmith.run.capture import capture

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from draftsmith.ops.device import default_device
 
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_table
@@ -25,8 +24,9 @@ from draftsmith.distributed.world import World
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.initialise import start_draft
-from draftsmith.models.registry import ALGORITHMS
 from draftsmith.models.resolve import resolve_config, resolve_objective
+from draftsmith.ops.device import default_device
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.cpu import keep_freed_memory
 from draftsmith.target.info import TargetInfo

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from draftsmith.ops.device import default_device
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import MAX_STEP_TOKENS, MIN_STEP_TOKENS
 from draftsmith.features.source import HiddenStates
+from draftsmith.ops.device import default_device
 from draftsmith.target.info import TargetInfo
 from tests import tiny
 

@@ -26,12 +26,12 @@ def estimate(recipe: Recipe, gpus: int | None = None, gpu_memory: float | None =
     """Memory, disk and time, as `draftsmith plan --json` gives them. `gpu_memory` is each GPU's, in GiB."""
     if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0.001 <= gpu_memory <= 1e6):
         raise UserError("gpus must be at least 1, and gpu_memory between 0.001 and 1,000,000 GiB.")
-    return make_plan(recipe.model_copy(deep=True), Machine.given(gpus, gpu_memory))
+    return make_plan(recipe, Machine.given(gpus, gpu_memory))
 
 
 def train_draft(recipe: Recipe) -> Path:
     """Train, or resume, and return the folder of the exported draft."""
-    return train(recipe.model_copy(deep=True))  # a run fills in the keys that were unset
+    return train(recipe)
 
 
 @dataclass(frozen=True)

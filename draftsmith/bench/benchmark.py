@@ -25,7 +25,6 @@ from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import read_draft, without_copies
 from draftsmith.formats.draft_files import CONFIG, fetch, read_json
-from draftsmith.models.resolve import check_config
 from draftsmith.recipe.schema import EngineSection
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.redaction import redact
@@ -129,7 +128,7 @@ class _Bench:
         """The flags of the printed serve command, so that what is timed is what the user is told to run."""
         assert self.checkpoint and self.subject.draft
         config, draft = replace(self.checkpoint.config, depth=depth), Path(self.subject.draft).expanduser()
-        check_config(config)
+        config.check()
         words = shlex.split(serve_commands(draft, config, self.info)[engine])
         return list(itertools.dropwhile(lambda word: not word.startswith("--speculative"), words))
 

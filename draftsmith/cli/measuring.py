@@ -148,7 +148,7 @@ def bench(
     )
     folder = _report_folder(out, subject.draft or str(url), "bench")
     warn_of_trained_prompts(subject)
-    result = evaluation.bench(subject, options, section, folder / "logs", urls)
+    result = benchmark.bench(subject, options, section, folder / "logs", urls)
     _publish(result, print_json if as_json else summary.print_result, folder, "bench")
 
 

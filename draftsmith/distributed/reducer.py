@@ -1,12 +1,11 @@
-"""Adds up gradients over the ranks, once a step, while its last backward pass still runs."""
+"""Reduces gradients over the ranks, once a step, while its last backward pass still runs."""
 
 from collections import Counter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftsmith.distributed.world import World
-from draftsmith.models.linear import Linear
 from draftsmith.ops.matmul import gradient_buffer
 
 
@@ -14,18 +13,9 @@ class Reducer:
     """Every rank reduces the weights in one fixed order. A matrix goes as soon as it and those before it
     have no backward work left; whatever remains goes in `finish`."""
 
-    def __init__(self, model: nn.Module, world: World) -> None:
-        self.world = world
-        matrices = {
-            name: module.weight for name, module in model.named_modules() if isinstance(module, Linear)
-        }
-        # The context reads keys, values and `fc`, and its backward pass comes last.
-        order = sorted(matrices, key=lambda name: not name.endswith(("k_proj", "v_proj", "fc")))[::-1]
-        self.watched = [matrices[name] for name in order if matrices[name].requires_grad]
-        watched = set(self.watched)
-        self.weights = self.watched + [w for w in model.parameters() if w.requires_grad and w not in watched]
-        for weight in self.watched:
-            weight.watcher = self  # type: ignore[attr-defined]
+    def __init__(self, matrices: list[Tensor], others: list[Tensor], world: World) -> None:
+        """`matrices` come in the order in which their backward passes are expected to end."""
+        self.world, self.watched, self.weights = world, matrices, matrices + others
         self._reset()
 
     def open_use(self, weight: Tensor) -> None:

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from draftsmith.distributed.group import Group, SequenceGroup
 from draftsmith.ops.attention import QueryRanges, choose_kernel
-from draftsmith.ops.compiler import compiled
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import to_device, upcast_dtype
 from draftsmith.ops.kernels import Kernel
 
 
 class ShardedQueryRanges(QueryRanges):
-    """This rank's places, given those of every rank of the group and the pack rows that each holds."""
+    """This rank's ranges, given those of every rank of the group and the pack rows that each holds."""
 
     def __init__(self, everyone: list[QueryRanges], rows: list[np.ndarray], group: SequenceGroup) -> None:
         own = everyone[group.all.rank]
-        super().__init__(own.starts, own.stops, own.context_rows, own.device)
+        super().__init__(own.starts, own.stops, own.host_positions, own.context_rows, own.device)
         width = group.ulysses.size
         self.group, self.own_rows = group, rows[group.all.rank]
         self.stations = [everyone[first : first + width] for first in range(0, len(everyone), width)]
@@ -48,22 +48,24 @@ class ShardedQueryRanges(QueryRanges):
         order = to_device(np.argsort(np.concatenate(self.station_rows)), self.device)
         return both[:, :, 0].index_select(0, order), both[:, :, 1].index_select(0, order)
 
-    def _build_kernel(self, window: int | None, offsets: range) -> Kernel:
+    def _build_kernel(self, backend: Backend, window: int | None, offsets: range) -> Kernel:
         ring, ulysses = self.group.ring, self.group.ulysses
         key_rows = np.sort(np.concatenate(self.station_rows))
         visitors = []
         for distance in range(ring.size):
             station = self.stations[(ring.rank - distance) % ring.size]
-            bounds = np.concatenate([places.ranges(window, offsets) for places in station], axis=1)
-            visitors.append(_Visitor(np.searchsorted(key_rows, bounds), len(key_rows), self.device))
-        counts = [len(places.stops) * len(offsets) for places in self.stations[ring.rank]]
+            bounds = np.concatenate([ranges.bounds(window, offsets) for ranges in station], axis=1)
+            visitors.append(_Visitor(backend, np.searchsorted(key_rows, bounds), len(key_rows), self.device))
+        counts = [len(ranges.stops) * len(offsets) for ranges in self.stations[ring.rank]]
 
         def kernel(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             queries = _rows_for_heads(queries, counts, ulysses)
             if ring.size == 1:
                 output, lse = visitors[0](queries, keys, values)
             else:
-                output, lse = _merge_partials(*_Ring.apply(queries, keys, values, visitors, ring))
+                output, lse = backend.fused(
+                    _merge_partials, *_Ring.apply(queries, keys, values, visitors, ring)
+                )
             return _heads_for_rows(output, counts, ulysses), _heads_for_rows(lse, counts, ulysses)
 
         return kernel
@@ -83,11 +85,11 @@ def _heads_for_rows(tensor: Tensor, counts: list[int], group: Group) -> Tensor:
 class _Visitor:
     """One station's queries against this station's keys, of which some of them may see none."""
 
-    def __init__(self, bounds: np.ndarray, keys: int, device: torch.device) -> None:
+    def __init__(self, backend: Backend, bounds: np.ndarray, keys: int, device: torch.device) -> None:
         seeing = np.flatnonzero(bounds[0] < bounds[1])
         self.count, self.seeing = bounds.shape[1], to_device(seeing, device)
         self.kernel = (
-            choose_kernel(bounds[0, seeing], bounds[1, seeing], keys, device) if len(seeing) else None
+            choose_kernel(backend, bounds[0, seeing], bounds[1, seeing], keys) if len(seeing) else None
         )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +103,6 @@ class _Visitor:
         return output.index_copy(0, self.seeing, seen_output), lse.index_copy(0, self.seeing, seen_lse)
 
 
-@compiled
 def _merge_partials(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Each is [rows, stations, heads, ...]."""
     return (outputs * lses.softmax(1)[..., None]).sum(1).to(outputs.dtype), lses.logsumexp(1)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None:
     """Refuse an `engine.backend` that cannot give this target's hidden states. It starts nothing."""
-    if backend in support.ENGINES and (problem := support.capture_problem(backend, config.algorithm, target)):
+    if backend in support.ENGINES and (problem := support.capture_problem(backend, config, target)):
         raise UserError(problem)
 
 

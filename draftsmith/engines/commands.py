@@ -120,9 +120,7 @@ def _vllm_flags(recipe: Recipe, spec: CaptureSpec, context: int) -> list[str]:
 def _sglang_flags(recipe: Recipe, spec: CaptureSpec, context: int) -> list[str]:
     section = recipe.engine
     # This only picks the model's capture hook: the one that will serve the draft.
-    hook = {"dflash": "DFLASH", "dflash2": "DFLASH", "dspark": "DSPARK"}.get(
-        recipe.draft.algorithm or "", "EAGLE3"
-    )
+    hook = spec.serving_methods.get("sglang", "EAGLE3")
     return [
         *("sglang.launch_server", "--model-path", recipe.target.model, "--context-length", str(context)),
         *("--enable-return-aux-hidden-states", "--speculative-algorithm", hook),

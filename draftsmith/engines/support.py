@@ -6,49 +6,48 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from draftsmith.engines.sglang import support
-from draftsmith.engines.vllm import support
-from draftsmith.formats.portable import has_unequal_windows
+from draftsmith.engines.sglang import support as sglang
+from draftsmith.engines.vllm import support as vllm
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.architecture import names_its_architecture, target_architecture
 from draftsmith.target.info import TargetInfo
 
-ENGINES = {"vllm": serving_vllm, "sglang": serving_sglang}
+ENGINES = {"vllm": vllm, "sglang": sglang}
 ENGINE_NAMES: dict[str, str] = {key: engine.NAME for key, engine in ENGINES.items()}
-TITLES = {"eagle3": "Eagle3", "dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
 
 
 def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
     """For `vllm` and `sglang`, what that engine would refuse or compute wrongly. Empty lists if nothing."""
     architecture, problems = target_architecture(target), {}
     for key, engine in ENGINES.items():
-        unsupported = [*_unsupported_everywhere(config), *engine.unsupported(config, architecture)]
-        if engine.hands_over_states(architecture, config.algorithm) is False:
+        if not (serving := config.serving().get(key)):
+            unsupported = [config.title]
+        elif engine.hands_over_states(architecture, serving.method) is False:
             unsupported = [
-                f"{TITLES[config.algorithm]} on {architecture}: as of {engine.CHECKED_VERSION}, "
+                f"{config.title} on {architecture}: as of {engine.CHECKED_VERSION}, "
                 "it cannot hand that target's hidden states to such a draft"
             ]
+        else:
+            unsupported = [*_unsupported_everywhere(config), *serving.unsupported]
+            unsupported += engine.unsupported(config, serving, architecture)
         problems[key] = [f"{engine.NAME} cannot serve {what}." for what in unsupported]
     return problems
 
 
 def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
-    if has_unequal_windows(config):
+    if config.has_unequal_windows:
         yield "sliding windows of different sizes (draft.sliding_window)"
     if not config.qk_norm and config.hidden_size % config.heads != 0:
         yield "a head count that does not divide the draft's width (draft.heads)"
-    if config.algorithm == "dspark" and config.own_mask_embedding:
-        yield "DSpark with its own mask embedding"
-    if config.algorithm == "dflash2" and config.is_pruned:
-        yield "DFlash2 with a pruned vocabulary (draft.vocab_size)"
 
 
 def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
     """For each engine, what about the target could stop its command from working."""
     architecture = target_architecture(target)
     doubts: dict[str, list[str]] = {key: [] for key in ENGINES}
-    for key, engine in ENGINES.items():
-        if engine.hands_over_states(architecture, config.algorithm) is None:
+    for key, serving in config.serving().items():
+        engine = ENGINES[key]
+        if engine.hands_over_states(architecture, serving.method) is None:
             doubts[key].append(
                 f"Draftsmith does not know whether {engine.NAME} can draft for {architecture}."
             )
@@ -59,7 +58,7 @@ def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[st
 
 def min_versions(config: DraftConfig) -> dict[str, str]:
     """Of each engine. An older release refuses the draft, or skips a key that it does not know."""
-    return {key: max(engine.first_versions(config), key=Version) for key, engine in ENGINES.items()}
+    return {key: max(serving.versions, key=Version) for key, serving in config.serving().items()}
 
 
 def serve_commands(
@@ -68,7 +67,9 @@ def serve_commands(
     """A shell command for each engine that can serve the draft in `folder`."""
     problems, name = serving_problems(config, target), target_name or target.name
     return {
-        key: shlex.join([*engine.command(name, str(folder), config), "--host", "127.0.0.1"])
+        key: shlex.join(
+            [*engine.command(name, str(folder), config.depth, config.serving()[key]), "--host", "127.0.0.1"]
+        )
         for key, engine in ENGINES.items()
         if not problems[key]
     }
@@ -83,13 +84,14 @@ def serve_notes(config: DraftConfig, target: TargetInfo) -> dict[str, str]:
     }
 
 
-def capture_problem(engine: str, algorithm: str, target: TargetInfo) -> str | None:
+def capture_problem(engine: str, config: DraftConfig, target: TargetInfo) -> str | None:
     """Why `engine` cannot give the target's hidden states for training, with the remedy."""
     facts, architecture = ENGINES[engine], target_architecture(target)
-    if facts.cannot_capture(architecture, algorithm):
+    serving = config.serving().get(engine)
+    if facts.cannot_capture(architecture, serving.method if serving else None):
         return (
             f"{facts.NAME} {facts.CHECKED_VERSION} cannot capture the hidden states of {architecture} for "
-            f"{TITLES[algorithm]}. Set engine.backend=transformers."
+            f"{config.title}. Set engine.backend=transformers."
         )
     if not names_its_architecture(target):
         return (

@@ -13,7 +13,6 @@ from draftsmith.evaluate.evaluation import EvalOptions, evaluate
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.formats import Checkpoint, load_draft, read_draft
 from draftsmith.models.draft import Draft
-from draftsmith.models.resolve import check_config
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.report import identify_draft
@@ -39,9 +38,9 @@ def evaluate_files(
     draft_id = identify_draft(draft)  # now, since a run may export again before this ends
     fingerprint = find_fingerprint(target.model)
     config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
-    check_config(config)
-    if options.min_confidence and not (config.algorithm == "dspark" and config.confidence_head):
-        raise UserError(f"--min-confidence needs DSpark's confidence head, and {draft} has none. Remove it.")
+    config.check()
+    if options.min_confidence and not config.has_confidence:
+        raise UserError(f"--min-confidence needs a confidence head, and {draft} has none. Remove it.")
     try:
         model, drafter = load_models(target, replace(checkpoint, config=config))
         result = evaluate(model, drafter, template, chats, options)

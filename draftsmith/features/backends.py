@@ -13,7 +13,6 @@ from draftsmith.features.cache.reader import CacheSource, GpuDirectSource, PeerS
 from draftsmith.features.cache.tiers import TieredSource, Tiers
 from draftsmith.features.local import LocalSource
 from draftsmith.features.mooncake.start import BACKENDS, open_stream
-from draftsmith.features.sizes import layout_of
 from draftsmith.features.source import FeatureSource
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.cpu import keep_freed_memory
@@ -47,7 +46,7 @@ def open_source(
                 "cache.memory_gib and cache.disk_gib need the ranks that share a pack to be on one node. "
                 "Remove them, or use `draftsmith capture`."
             )
-        tiers = Tiers(recipe, layout_of(spec, recipe.cache.fp8), corpus, rank_store)
+        tiers = Tiers(recipe, spec.layout(recipe.cache.fp8), corpus, rank_store)
         with (
             closing(tiers),
             open_engine(recipe, spec, corpus, device, rank_store) as inner,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from draftsmith.data.pack import Pack
-from draftsmith.features.source import HiddenStates
 from draftsmith.target.teacher import Teacher
 
 PACKS_AHEAD = 4
@@ -33,10 +33,23 @@ class StatesRequest:
 
     def only(self, is_chosen: np.ndarray) -> "StatesRequest":
         """The same request of some of the pack's documents."""
-        pack, keeps = self.pack, is_chosen[self.pack.documents]
-        part = Pack(pack.samples[is_chosen], pack.lengths[is_chosen], pack.tokens[keeps], pack.mask[keeps])
+        keeps = is_chosen[self.pack.documents]
         aux, final = ((np.cumsum(keeps) - 1)[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
-        return replace(self, pack=part, aux_rows=aux, final_rows=final, shares_final=len(self.final_rows) > 0)
+        return replace(
+            self,
+            pack=self.pack.select(is_chosen),
+            aux_rows=aux,
+            final_rows=final,
+            shares_final=len(self.final_rows) > 0,
+        )
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """The target's states at the rows asked for. Row t belongs to token t: nothing is shifted."""
+
+    aux: Tensor  # [rows, aux layers * width], shallowest first
+    final: Tensor | None  # [rows, width], after the final norm; None if no row was asked for
 
 
 class FeatureSource(Protocol):

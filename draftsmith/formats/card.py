@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from huggingface_hub import try_to_load_from_cache
 
-from draftsmith.engines.support import ENGINE_NAMES, TITLES, serve_commands, serve_notes, serving_problems
+from draftsmith.engines.support import ENGINE_NAMES, serve_commands, serve_notes, serving_problems
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.architecture import target_architecture
 from draftsmith.target.info import TargetInfo
@@ -30,7 +30,7 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
     }
     lines = [
         f"---\n{yaml.safe_dump(metadata)}---\n",
-        f"# {TITLES[config.algorithm]} draft for {_cell(title)}\n",
+        f"# {config.title} draft for {_cell(title)}\n",
         "A draft model for speculative decoding, exported by Draftsmith. It runs only beside its target.\n",
         "| | |\n|---|---|",
         *(f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()),

@@ -20,9 +20,10 @@ def convert(
     check_destination(Path(out))
     target = read_target(target_section)
     checkpoint = without_copies(read_draft(source, target, aux_layers), target_section)
-    dtype = checkpoint.tensors["fc.weight"].dtype
     facts = {"Converted from": source} if is_hub_id(source) else {}
-    write_draft(out, checkpoint.config, checkpoint.tensors, target, facts, dtype, checkpoint.made_for)
+    write_draft(
+        out, checkpoint.config, checkpoint.tensors, target, facts, checkpoint.dtype, checkpoint.made_for
+    )
     return checkpoint.config
 
 

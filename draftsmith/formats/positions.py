@@ -3,7 +3,7 @@
 from typing import Any
 
 from draftsmith.errors import UserError
-from draftsmith.formats.keys import Keys
+from draftsmith.models.checkpoint_keys import CheckpointKeys
 from draftsmith.models.rotary import ROPE_TYPES
 
 ROPE_KEYS = {
@@ -20,7 +20,7 @@ POSITIVE_KEYS = (
 )
 
 
-def read_windows(keys: Keys) -> tuple[int | None, ...]:
+def read_windows(keys: CheckpointKeys) -> tuple[int | None, ...]:
     if keys.draftsmith and keys.draftsmith.windows:
         return tuple(keys.draftsmith.windows)
     layers = range(keys.num_hidden_layers)
@@ -39,7 +39,7 @@ def read_windows(keys: Keys) -> tuple[int | None, ...]:
     return tuple(window if slides else None for slides in sliding)
 
 
-def read_rope(keys: Keys, windows: tuple[int | None, ...], head_dim: int) -> dict[str, Any]:
+def read_rope(keys: CheckpointKeys, windows: tuple[int | None, ...], head_dim: int) -> dict[str, Any]:
     rope = keys.rope_parameters | keys.rope_scaling
     if "full_attention" in rope or "sliding_attention" in rope:
         kinds = {"sliding_attention" if window else "full_attention" for window in windows}

@@ -13,7 +13,8 @@ from draftsmith.formats.tensors import check_tensors, drop_redundant, to_own_nam
 from draftsmith.formats.translate import check_config, read_config
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
-from draftsmith.models.registry import build
+from draftsmith.models.linear import Role, matrices
+from draftsmith.models.registry import build, build_empty
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.teacher import Teacher
@@ -30,6 +31,11 @@ class Checkpoint:
     config: DraftConfig
     tensors: dict[str, Tensor]  # on the CPU, in their stored dtypes, named as in `Draft.state_dict()`
     made_for: str | None = None  # the fingerprint of its target, if it records one
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its hidden matrices."""
+        return self.tensors[next(iter(matrices(build_empty(self.config), Role.MUON)))].dtype
 
 
 def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
@@ -50,20 +56,13 @@ def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None
 
 def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
     config_json = draft_files.read_json(draft_files.fetch(source) / draft_files.CONFIG)
-    keys = check_config(config_json, target)  # before gigabytes are fetched
+    kind, keys = check_config(config_json, target)  # before gigabytes are fetched
     stored = draft_files.read_weights(source)
-    tensors = to_own_names(stored)
+    tensors = to_own_names(kind, stored)
     config = read_config(config_json, target, aux_layers, tensors)
-
-    is_specforge = "midlayer.hidden_norm.weight" in stored and "draftsmith" not in config_json
-    if config.norm_output and is_specforge:
-        logger.warning(
-            "%s has SpecForge's tensor names. That trainer's norm_output is the engines' false, so it is "
-            "read as false. If another trainer made it, set draft.norm_output=true.",
-            source,
-        )
-        config = replace(config, norm_output=False)
-    if config.algorithm != "eagle3":
+    if not keys.draftsmith:
+        config = config.for_stored_names(stored)
+    if config.mask_token_id is not None:
         mask_embedding = draft_files.read_mask_embedding(source, config.mask_token_id)
         if mask_embedding is not None:
             tensors["mask_embedding"] = mask_embedding

@@ -12,27 +12,18 @@ from draftsmith.models.registry import tensor_shapes
 
 RENAMES = {
     r"^(draft_model\.|model\.|logit_head\.)+": "",
-    r"^midlayer\.": "layers.0.",
-    r"^aux_norm_low\.": "fc_norm.0.",
-    r"^aux_norm_mid\.": "fc_norm.1.",
-    r"^aux_norm_high\.": "fc_norm.2.",
-    r"^context_proj\.": "fc.",
-    r"^context_norm\.": "hidden_norm.",
     r"^final_norm\.": "norm.",
-    r"_codebook\.weight$": "_codebook",
 }
 NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.weight$")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def to_own_names(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_own_names(kind: type[DraftConfig], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
         name = stored_name
-        for pattern, replacement in RENAMES.items():
+        for pattern, replacement in (RENAMES | kind.tensor_renames).items():
             name = re.sub(pattern, replacement, name)
-        # vLLM and SGLang name the first norm of Eagle3's later layers differently.
-        name = re.sub(r"^(layers\.[1-9]\d*)\.hidden_norm\.", r"\1.input_layernorm.", name)
         if name in tensors and not torch.equal(tensors[name], tensor):
             raise UserError(f"It has two different tensors for {name}; one is {stored_name!r}.")
         if not NOT_WEIGHTS.search(name):
@@ -44,15 +35,7 @@ def to_portable_names(config: DraftConfig, tensors: Mapping[str, Tensor]) -> dic
     stored = dict(tensors)
     if config.is_pruned:
         stored["t2d"] = _kept_mask(config, tensors["d2t"])
-    if config.algorithm != "eagle3":
-        return stored
-    if config.layers == 1:
-        return {name.replace("layers.0.", "midlayer."): tensor for name, tensor in stored.items()}
-    for layer in range(1, config.layers):
-        stored[f"layers.{layer}.hidden_norm.weight"] = stored[
-            f"layers.{layer}.input_layernorm.weight"
-        ].clone()
-    return stored
+    return config.stored_tensors(stored)
 
 
 def drop_redundant(config: DraftConfig, tensors: dict[str, Tensor]) -> None:

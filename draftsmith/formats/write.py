@@ -32,15 +32,6 @@ from draftsmith.target.info import TargetInfo
 CARD = "README.md"
 CARD_DIGEST = "draftsmith_card_sha256"  # in the weights' metadata, where it also marks them as an export
 
-# By prefix, the fields of a DraftConfig that only some algorithms read.
-BLOCK_DRAFTS = ("dflash", "dflash2", "dspark")
-READERS = {
-    ("fc_norm", "norm_output", "norm_before_"): ("eagle3",),
-    ("mask_token_id", "sample_from_anchor", "causal"): BLOCK_DRAFTS,
-    ("markov_", "confidence_"): ("dspark",),
-    ("conv_", "selector_"): ("dflash2",),
-}
-
 
 def write_draft(
     folder: str | Path,
@@ -132,16 +123,13 @@ def _write_files(
 
 
 def _check_same(config: DraftConfig, read_back: DraftConfig) -> None:
-    unread = tuple(
-        name for names, readers in READERS.items() if config.algorithm not in readers for name in names
-    )
     written, found = asdict(config), asdict(read_back)
     # Reading spells out RoPE's defaults and raises the position limit to the target's.
     written["rope"] = {key: config.rope.get(key, value) for key, value in read_back.rope.items()}
     written["max_positions"] = max(config.max_positions, read_back.max_positions)
     for name, value in written.items():
-        if found[name] != value and not name.startswith(unread):
-            raise UserError(f"Its layout cannot hold {name}={value}: that reads back as {found[name]}.")
+        if found.get(name) != value:
+            raise UserError(f"Its layout cannot hold {name}={value}: that reads back as {found.get(name)}.")
 
 
 def _replace_files(staged: Path, folder: Path) -> None:

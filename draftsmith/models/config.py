@@ -1,23 +1,68 @@
-"""Everything that fixes what a draft computes, in one layout-free form."""
+"""What fixes a draft's computation, and all that the rest of Draftsmith asks of its algorithm."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from draftsmith.recipe.schema import Algorithm
+from torch import Tensor
+
+from draftsmith.errors import UserError
+from draftsmith.models.checkpoint_keys import CheckpointKeys
+from draftsmith.recipe.schema import LossTerm, Weighting
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What an algorithm uses where the recipe is silent."""
+
+    depth: int
+    layers: int
+    terms: dict[LossTerm, float]
+    decay: float
+    options: frozenset[str] = frozenset()  # the keys of the `draft` section that only some algorithms take
+    aux_states: int | None = None  # None is one for each of the draft's layers
+    anchors: int | None = None
+    vocab_size: int | None = None
+    weighting: Weighting = "decay"
+    config: dict[str, Any] = field(default_factory=dict)  # of a new draft, over the fields' own defaults
+
+
+@dataclass
+class Serving:
+    """How one engine serves a draft. It is read from the engine's source."""
+
+    method: str  # the engine's name for the algorithm
+    versions: list[str]  # for each thing that the draft uses, the first release that reads it
+    options: dict[str, object] = field(default_factory=dict)  # the engine's speculative settings
+    unsupported: list[str] = field(default_factory=list)  # what it would refuse, or compute wrongly
+    shifts_layer_ids: bool = False  # it makes up for targets that hand over their states one layer early
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraftConfig:
-    algorithm: Algorithm
-    depth: int  # tokens drafted per round
+class DraftConfig(ABC):
+    """Each algorithm subclasses it, adds its own fields, and overrides what differs."""
+
+    algorithm: ClassVar[str]  # as in the recipe
+    title: ClassVar[str]
+    defaults: ClassVar[Defaults]
+
+    # Its checkpoints
+    architectures: ClassVar[tuple[str, ...]]
+    keys_class: ClassVar[type[CheckpointKeys]] = CheckpointKeys
+    keys_section: ClassVar[str | None] = None  # where config.json may nest some keys
+    tensor_renames: ClassVar[dict[str, str]] = {}  # patterns of other trainers' names, and ours
+    layers_key: ClassVar[str] = '"target_layer_ids" (the layers whose outputs it reads, counted from 0)'
+
+    depth: int  # draft tokens per round
 
     target_layers: int
     target_hidden_size: int
-    aux_layers: tuple[int, ...]  # boundaries: b is the state entering the target's layer b
+    aux_layers: tuple[int, ...]  # boundaries: b is the hidden state entering the target's layer b
     vocab_size: int  # the target's, padding included
     draft_vocab_size: int
 
-    width: int
+    hidden_size: int
     intermediate_size: int
     heads: int
     kv_heads: int
@@ -26,35 +71,13 @@ class DraftConfig:
     rope: dict[str, Any]  # transformers' flat `rope_parameters`: rope_type, rope_theta, scaling keys
     max_positions: int
     windows: tuple[int | None, ...]  # one per layer; a window includes the query's own position
-    qk_norm: bool
+    qk_norm: bool = False
     attention_bias: bool = False
     interleaved_rope: bool = False
     own_head: bool = False  # has `lm_head.weight`; always so with a pruned vocabulary
     own_embedding: bool = False  # has a frozen `embed_tokens.weight` that differs from the target's
-
-    # Eagle3
-    fc_norm: bool = False
-    norm_output: bool = False
-    norm_before_fc: bool = False
-    norm_before_residual: bool = False
-
-    # DFlash, DFlash2 and DSpark
-    mask_token_id: int | None = None
+    mask_token_id: int | None = None  # for drafts that fill empty slots with it
     own_mask_embedding: bool = False  # has a frozen `mask_embedding`
-    sample_from_anchor: bool = False
-    causal: bool | None = None  # within a block; None is causal on sliding layers only
-
-    # DSpark
-    markov_rank: int = 256
-    markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
-    confidence_head: bool = True
-    confidence_with_markov: bool = True
-
-    # DFlash2
-    conv_taps: int = 2
-    conv_group_size: int = 16
-    selector_rank: int = 256
-    selector_top_k: int = 16
 
     @property
     def layers(self) -> int:
@@ -65,6 +88,78 @@ class DraftConfig:
         return self.draft_vocab_size < self.vocab_size
 
     @property
+    def has_unequal_windows(self) -> bool:
+        return len(set(self.windows) - {None}) > 1
+
+    @property
+    def aux_layer_outputs(self) -> list[int]:
+        """`aux_layers` as most checkpoints count them: the layers whose outputs the draft reads."""
+        return [boundary - 1 for boundary in self.aux_layers]
+
+    @property
     def slots(self) -> int:
-        """Slots in a block, the anchor's included."""
-        return self.depth + (not self.sample_from_anchor)
+        """The positions that a round spans, the anchor's included."""
+        return self.depth + 1
+
+    @property
+    def has_confidence(self) -> bool:
+        """Whether `Draft.propose` can end a round by `min_confidence`."""
+        return False
+
+    @classmethod
+    def usual_aux_layers(cls, target_layers: int, count: int) -> list[int]:
+        """It may not fit a shallow target."""
+        if count == 1:
+            return [target_layers // 2 + 1]
+        return [round(1 + index * (target_layers - 4) / (count - 1)) + 1 for index in range(count)]
+
+    @classmethod
+    def engines_with_default_layers(cls, target_layers: int, count: int, draft_layers: int) -> str | None:
+        """The engines that read `usual_aux_layers` for a checkpoint that lists none."""
+        return None
+
+    def check(self) -> None:
+        aux = list(self.aux_layers)
+        if aux != sorted(set(aux)) or aux[-1] >= self.target_layers:
+            raise UserError(
+                f"draft.aux_layers {aux} must rise strictly and lie within 1 to {self.target_layers - 1}."
+            )
+        if self.heads % self.kv_heads:
+            raise UserError(
+                f"draft.heads ({self.heads}) must be a multiple of draft.kv_heads ({self.kv_heads})."
+            )
+        if self.head_dim % 2:
+            raise UserError(f"draft.head_dim ({self.head_dim}) must be even.")
+        if (self.mask_token_id or 0) >= self.vocab_size:
+            raise UserError(
+                f"draft.mask_token_id must be below the target's vocabulary size, {self.vocab_size}."
+            )
+        if any(window and window <= self.slots for window in self.windows):
+            raise UserError(f"draft.sliding_window must be more than {self.slots}, the slots of a round.")
+
+    @classmethod
+    def claims(cls, name: str, keys: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint of this architecture, or speculators model type, is this algorithm's."""
+        return name == cls.algorithm or name in cls.architectures
+
+    @classmethod
+    @abstractmethod
+    def from_checkpoint(cls, keys: Any, tensors: Mapping[str, Tensor], **common: Any) -> "DraftConfig":
+        """`keys` is a `keys_class`, and `common` the fields that every checkpoint gives alike. `tensors`
+        settle what the keys leave unsaid, and are empty if only the config was read."""
+
+    def for_stored_names(self, names: Collection[str]) -> "DraftConfig":
+        """Corrects keys that mean something else to the trainer that names its tensors so."""
+        return self
+
+    @abstractmethod
+    def checkpoint_keys(self) -> dict[str, Any]:
+        """Its own part of an export's config.json, with `architectures` and the target's layers."""
+
+    def stored_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Under the names that the engines load."""
+        return tensors
+
+    def serving(self) -> dict[str, Serving]:
+        """By engine. An engine that is left out cannot serve it."""
+        return {}

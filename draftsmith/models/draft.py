@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +10,14 @@ from torch import Tensor, nn
 
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.layers import RMSNorm
-from draftsmith.models.linear import Linear
+from draftsmith.models.linear import Linear, Module, Role
 from draftsmith.models.rotary import Rotary
 from draftsmith.ops.attention import QueryRanges
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import upcast
 from draftsmith.ops.losses import Scores
 from draftsmith.ops.matmul import project
-from draftsmith.recipe.schema import LossTerm, Weighting
 from draftsmith.target.teacher import Teacher
-from draftsmith.train.micro_batch import Tile
 
 Draw = Callable[[Tensor], Tensor]  # logits over the target's vocabulary -> the drafted token
 
@@ -30,24 +28,13 @@ class Context(NamedTuple):
     layers: list[tuple[Tensor, Tensor]]  # keys and values, [rows, kv heads, head_dim]
     states: list[Tensor]  # anything else, a row each
 
-
-@dataclass(frozen=True)
-class Defaults:
-    """What an algorithm uses where the recipe is silent."""
-
-    depth: int
-    layers: int
-    terms: dict[LossTerm, float]
-    decay: float
-    options: frozenset[str]  # the keys of the `draft` section that only some algorithms take
-    anchors: int | None = None
-    vocab_size: int | None = None
-    weighting: Weighting = "decay"
-    config: dict[str, Any] = field(default_factory=dict)
+    @property
+    def rows(self) -> int:
+        return len(self.layers[0][0] if self.layers else self.states[0])
 
 
-class Draft(nn.Module, ABC):
-    defaults: ClassVar[Defaults]
+class Draft(Module, ABC):
+    config_class: ClassVar[type[DraftConfig]]
     d2t: Tensor  # pruned vocabularies only: draft id i is target id i + d2t[i]
 
     def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
@@ -58,17 +45,25 @@ class Draft(nn.Module, ABC):
         if config.own_embedding:
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size).requires_grad_(False)
         if config.own_head:
-            self.lm_head = Linear(config.hidden_size, config.draft_vocab_size)
+            self.lm_head = Linear(config.hidden_size, config.draft_vocab_size, Role.DRAFT_VOCABULARY)
         if config.is_pruned:
             self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
 
-    @abstractmethod
-    def encode(self, aux: Tensor, next_tokens: Tensor, places: QueryRanges, past: Context | None) -> Context:
-        """The context of `past` and these rows. Each row's place stops just after it."""
+    def set_backend(self, backend: Backend) -> None:
+        for module in self.modules():
+            if isinstance(module, Module):
+                module.backend = backend
 
     @abstractmethod
-    def hidden(self, context: Context, tile: Tile) -> Tensor:
-        """The state that each draft of each round gives the head: [rounds, depth, width]."""
+    def encode(self, aux: Tensor, next_tokens: Tensor, ranges: QueryRanges, past: Context | None) -> Context:
+        """The context of `past` and these rows. Each row's range stops just after it."""
+
+    @abstractmethod
+    def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
+        """Training: the head's input for each draft token of each round, [rounds, depth, hidden size].
+
+        Each round has a range. Its draft token j follows `tokens[row_of[round, j]]`.
+        """
 
     @abstractmethod
     def propose(self, context: Context, anchor: Tensor, draw: Draw, min_confidence: float = 0.0) -> Tensor:
@@ -98,7 +93,7 @@ class Draft(nn.Module, ABC):
         return table[tokens].to(self.norm.weight.dtype)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return project(hidden, [self.head_weight])[0]
+        return project(self.backend, hidden, [self.head_weight])[0]
 
     @property
     def head_weight(self) -> Tensor:
@@ -110,16 +105,17 @@ class Draft(nn.Module, ABC):
 
     def extend(self, context: Context | None, aux: Tensor, next_tokens: Tensor) -> Context:
         """Decoding: add the rows that the target has just verified."""
-        known = len(context.layers[0][0]) if context else 0
+        known = context.rows if context else 0
         stops = known + 1 + np.arange(len(aux))
-        places = QueryRanges(np.zeros_like(stops), stops, known + len(aux), aux.device)
-        return self.encode(aux.to(self.norm.weight.dtype), next_tokens, places, context)
+        ranges = QueryRanges(np.zeros_like(stops), stops, stops, known + len(aux), aux.device)
+        return self.encode(aux.to(self.norm.weight.dtype), next_tokens, ranges, context)
 
-    def _next_place(self, context: Context) -> QueryRanges:
-        keys = context.layers[0][0]
-        return QueryRanges(np.array([0]), np.array([len(keys)]), len(keys), keys.device)
+    def next_range(self, context: Context) -> QueryRanges:
+        """That of the round after the context's last row."""
+        stops = np.array([context.rows])
+        return QueryRanges(np.array([0]), stops, stops, context.rows, self.norm.weight.device)
 
-    def _over_target_ids(self, logits: Tensor) -> Tensor:
+    def over_target_ids(self, logits: Tensor) -> Tensor:
         logits, kept = upcast(logits), self.kept_ids
         if kept is None:
             return logits
@@ -128,9 +124,9 @@ class Draft(nn.Module, ABC):
 
 
 def append_keys(
-    past: Context | None, layer: int, heads: dict[str, Tensor], places: QueryRanges
+    past: Context | None, layer: int, heads: dict[str, Tensor], ranges: QueryRanges
 ) -> tuple[Tensor, Tensor]:
     if past is None:
-        return places.share(heads["k"], heads["v"])
+        return ranges.share(heads["k"], heads["v"])
     keys, values = past.layers[layer]
     return torch.cat([keys, heads["k"]]), torch.cat([values, heads["v"]])

@@ -9,12 +9,9 @@ from torch import Tensor
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
-from draftsmith.models.registry import build, tensor_shapes
+from draftsmith.models.linear import Module, Role, matrices
+from draftsmith.models.registry import build, build_empty, tensor_shapes
 from draftsmith.target.teacher import Teacher
-
-# Parts that start as the identity, so a checkpoint without them keeps its logits.
-_ADDABLE = ("markov_head.", "confidence_head.", "candidate_selector.", "attention_conv.", "mlp_conv.")
-_BY_VOCABULARY = ("lm_head.weight", "markov_head.markov_w2.weight", "d2t")
 
 
 def frequent_tokens(counts: np.ndarray, size: int) -> np.ndarray:
@@ -25,17 +22,22 @@ def frequent_tokens(counts: np.ndarray, size: int) -> np.ndarray:
 def check_warm_start(loaded: DraftConfig, config: DraftConfig) -> None:
     """Refuse a recipe that contradicts the loaded weights."""
     remedy = "Remove the draft keys that differ from draft.init_from, or train from nothing."
-    if (loaded.algorithm == "eagle3") != (config.algorithm == "eagle3"):
-        raise UserError(f"draft.init_from is {loaded.algorithm}, which cannot start {config.algorithm}.")
     for key in ("heads", "kv_heads", "head_dim"):
         if getattr(loaded, key) != getattr(config, key):
             raise UserError(
                 f"draft.{key} is {getattr(config, key)}, but {getattr(loaded, key)} was loaded. {remedy}"
             )
     held, needed = tensor_shapes(loaded), tensor_shapes(config)
+    draft = build_empty(config)
+    optional = [
+        f"{name}."
+        for name, module in draft.named_modules()
+        if isinstance(module, Module) and module.is_optional
+    ]
+    by_vocabulary = matrices(draft, Role.DRAFT_VOCABULARY)
     for name in sorted(held.keys() | needed.keys()):
-        is_added = name not in held and any(part in name for part in _ADDABLE)
-        is_remapped = name in _BY_VOCABULARY and (name in needed or name == "d2t")
+        is_added = name not in held and name.startswith(tuple(optional))
+        is_remapped = name in by_vocabulary or name == "d2t"
         if name in held and name in needed:
             is_remapped = is_remapped and held[name][1:] == needed[name][1:]
         if held.get(name) != needed.get(name) and not is_added and not is_remapped:
@@ -47,9 +49,8 @@ def check_warm_start(loaded: DraftConfig, config: DraftConfig) -> None:
 
 def _zero_init(draft: Draft) -> None:
     """Layers start as the identity, and logits at unit size, so the first steps have no noise to undo."""
-    for name, weight in draft.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight.zero_()
+    for weight in matrices(draft, Role.ZERO_INIT).values():
+        weight.zero_()
     draft.norm.weight.div_(draft.teacher.head.norm(dim=1).float().mean())
 
 
@@ -80,12 +81,13 @@ def start_draft(
             return torch.where((source >= 0)[:, None], held[name][source].to(fresh.dtype), fresh)
         return fresh
 
+    if config.own_head and config.hidden_size == config.target_hidden_size:
+        draft.lm_head.weight.copy_(teacher.head[kept])
+    by_vocabulary = matrices(draft, Role.DRAFT_VOCABULARY)
     for name, tensor in draft.state_dict().items():
         if name == "d2t":
             tensor.copy_(kept - all_ids[: len(kept)])
-        elif name in _BY_VOCABULARY:
-            if name == "lm_head.weight" and config.hidden_size == config.target_hidden_size:
-                tensor.copy_(teacher.head[kept])
+        elif name in by_vocabulary:
             tensor.copy_(rows_for_kept(name, tensor))
         elif name in held:
             tensor.copy_(held[name])

@@ -4,67 +4,63 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.linear import Linear
+from draftsmith.models.linear import Linear, Module, Role
 from draftsmith.models.rotary import rotate
-from draftsmith.ops.compiler import compiled
+from draftsmith.ops.attention import QueryRanges, attend
 from draftsmith.ops.device import upcast
 from draftsmith.ops.matmul import ALL, project
 
 
-@compiled
 def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = upcast(states)
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)
 
 
-@compiled
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-@compiled
-def _place_heads(
+def _norm_and_rotate(
     heads: Tensor, norm: Tensor | None, eps: float, rotation: Tensor, interleaved: bool
 ) -> Tensor:
     return rotate(heads if norm is None else _rms_norm(heads, norm, eps), rotation, interleaved)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(nn.RMSNorm, Module):
     eps: float
 
     def forward(self, states: Tensor) -> Tensor:
-        return _rms_norm(states, self.weight, self.eps)
+        return self.backend.fused(_rms_norm, states, self.weight, self.eps)
 
 
-class MLP(nn.Module):
+class MLP(Module):
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.gate_proj = Linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = Linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size)
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, Role.LAYER)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, Role.LAYER)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, Role.LAYER | Role.ZERO_INIT)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.down_proj(_swiglu(*project(states, [self.gate_proj.weight, self.up_proj.weight])))
+        gate, up = project(self.backend, states, [self.gate_proj.weight, self.up_proj.weight])
+        return self.down_proj(self.backend.fused(_swiglu, gate, up))
 
 
-class AttentionWeights(nn.Module):
-    """The projections around `attention.attend`."""
-
+class Attention(Module):
     def __init__(self, config: DraftConfig, inputs: int) -> None:
         super().__init__()
         self.config = config
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self.q_proj = Linear(inputs, queries, config.attention_bias)
-        self.k_proj = Linear(inputs, keys, config.attention_bias)
-        self.v_proj = Linear(inputs, keys, config.attention_bias)
-        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
+        self.q_proj = Linear(inputs, queries, Role.LAYER, config.attention_bias)
+        self.k_proj = Linear(inputs, keys, Role.LAYER | Role.CONTEXT, config.attention_bias)
+        self.v_proj = Linear(inputs, keys, Role.LAYER | Role.CONTEXT, config.attention_bias)
+        self.o_proj = Linear(queries, config.hidden_size, Role.LAYER | Role.ZERO_INIT, config.attention_bias)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
     def project(self, states: Tensor, names: str, columns: slice = ALL) -> dict[str, Tensor]:
         """Those of q, k and v that `names` lists, from some of the input columns, with no bias yet."""
         weights = [getattr(self, f"{name}_proj").weight for name in names]
-        return dict(zip(names, project(states, weights, columns), strict=True))
+        return dict(zip(names, project(self.backend, states, weights, columns), strict=True))
 
     def heads(self, projected: dict[str, Tensor], rotation: Tensor) -> dict[str, Tensor]:
         """Each as [rows, heads, head_dim], ready to attend."""
@@ -74,15 +70,31 @@ class AttentionWeights(nn.Module):
             heads = (flat if bias is None else flat + bias).unflatten(-1, (-1, config.head_dim))
             if name != "v":
                 norm = getattr(self, f"{name}_norm").weight if config.qk_norm else None
-                heads = _place_heads(heads, norm, config.norm_eps, rotation, config.interleaved_rope)
+                heads = self.backend.fused(
+                    _norm_and_rotate, heads, norm, config.norm_eps, rotation, config.interleaved_rope
+                )
             result[name] = heads
         return result
+
+    def forward(
+        self,
+        queries: Tensor,
+        context: tuple[Tensor, Tensor],
+        ranges: QueryRanges,
+        window: int | None,
+        offsets: range,
+        private: tuple[Tensor, Tensor] | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """Each range has a query at its position plus each offset. See `ops.attention.attend`."""
+        kernel = ranges.kernel(self.backend, window, offsets)
+        return self.o_proj(attend(self.backend, queries, context, kernel, private, causal))
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, config: DraftConfig, attention_inputs: int) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.self_attn = AttentionWeights(config, attention_inputs)
+        self.self_attn = Attention(config, attention_inputs)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = MLP(config)

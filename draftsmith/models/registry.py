@@ -1,27 +1,30 @@
-"""The table of algorithms."""
+"""From an algorithm's name to its classes, and from a config to its model."""
+
+from pkgutil import resolve_name
 
 import torch
 
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.dflash.model import DFlash
-from draftsmith.models.dflash2.model import DFlash2
 from draftsmith.models.draft import Draft
-from draftsmith.models.dspark.model import DSpark
-from draftsmith.models.eagle3.model import Eagle3
-from draftsmith.recipe.schema import Algorithm
+from draftsmith.ops.backend import Backend
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.target.teacher import Teacher
 
-ALGORITHMS: dict[Algorithm, type[Draft]] = {
-    "eagle3": Eagle3,
-    "dflash": DFlash,
-    "dflash2": DFlash2,
-    "dspark": DSpark,
-}
+
+def config_class(algorithm: str | None) -> type[DraftConfig]:
+    """Of the default algorithm, if none is given."""
+    return resolve_name(ALGORITHMS[algorithm or next(iter(ALGORITHMS))]).config_class
+
+
+def config_classes() -> list[type[DraftConfig]]:
+    return [config_class(algorithm) for algorithm in ALGORITHMS]
 
 
 def build(config: DraftConfig, teacher: Teacher) -> Draft:
     """A draft with random float32 weights, on the default device."""
-    return ALGORITHMS[config.algorithm](config, teacher)
+    draft = resolve_name(ALGORITHMS[config.algorithm])(config, teacher)
+    draft.set_backend(Backend())
+    return draft
 
 
 def build_empty(config: DraftConfig) -> Draft:

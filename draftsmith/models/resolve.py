@@ -5,25 +5,30 @@ from typing import Any
 
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.registry import ALGORITHMS
+from draftsmith.models.registry import config_class, config_classes
 from draftsmith.models.rotary import ROPE_TYPES
 from draftsmith.ops.losses import Objective
-from draftsmith.recipe.schema import Algorithm, DraftSection, LossSection
+from draftsmith.recipe.schema import DraftSection, LossSection
 from draftsmith.target.info import TargetInfo
 
 _SHAPE_KEYS = ("intermediate_size", "heads", "kv_heads", "head_dim")
-_OPTIONS = frozenset().union(*(algorithm.defaults.options for algorithm in ALGORITHMS.values()))
 
 
 def resolve_config(
     section: DraftSection, target: TargetInfo, tokenizer: Any, loaded: DraftConfig | None = None
 ) -> DraftConfig:
     """Each value is the recipe's, else the loaded draft's, else derived from the target."""
-    algorithm = section.algorithm or (loaded.algorithm if loaded else "eagle3")
-    defaults, given = ALGORITHMS[algorithm].defaults, section.model_dump(exclude_none=True)
-    for key in sorted(given.keys() & _OPTIONS - defaults.options):
-        raise UserError(f"draft.{key} does not apply to {algorithm}. Remove it, or change draft.algorithm.")
-    base = loaded or _derive(algorithm, section, target, tokenizer)
+    kind = config_class(section.algorithm or (loaded.algorithm if loaded else None))
+    defaults, given = kind.defaults, section.model_dump(exclude_none=True)
+    if loaded and not issubclass(kind, type(loaded)):
+        raise UserError(f"draft.init_from is {loaded.algorithm}, which cannot start {kind.algorithm}.")
+    options = {key for each in config_classes() for key in each.defaults.options}
+    if misplaced := given.keys() & options - defaults.options:
+        raise UserError(
+            f"draft.{min(misplaced)} does not apply to {kind.algorithm}. Remove it, or change "
+            "draft.algorithm."
+        )
+    base = kind(**vars(loaded)) if loaded else _derive(kind, section, target, tokenizer)
     changes = {key: given[key] for key in ("depth", *_SHAPE_KEYS, *defaults.options) if key in given}
     if section.aux_layers:
         changes["aux_layers"] = tuple(section.aux_layers)
@@ -38,14 +43,14 @@ def resolve_config(
         changes["windows"] = tuple(windows)
     elif windows or section.layers not in (None, base.layers):
         changes["windows"] = (windows,) * (section.layers or base.layers)
-    config = replace(base, algorithm=algorithm, **changes)
+    config = replace(base, **changes)
     config = replace(config, own_head=config.own_head or config.is_pruned or section.train_head)
-    check_config(config)
+    config.check()
     return config
 
 
-def resolve_objective(section: LossSection, algorithm: Algorithm) -> Objective:
-    defaults = ALGORITHMS[algorithm].defaults
+def resolve_objective(section: LossSection, algorithm: str) -> Objective:
+    defaults = config_class(algorithm).defaults
     weighting = section.weighting or ("decay" if section.decay else defaults.weighting)
     floor = section.dpace_floor if weighting == "dpace" else None
     return Objective(
@@ -53,29 +58,26 @@ def resolve_objective(section: LossSection, algorithm: Algorithm) -> Objective:
     )
 
 
-def default_aux_layers(algorithm: Algorithm, target_layers: int, count: int | None = None) -> tuple[int, ...]:
-    """The engines' defaults, as boundaries. A target too shallow for them gets an even spread."""
-    count = count or (3 if algorithm == "eagle3" else ALGORITHMS[algorithm].defaults.layers)
-    if algorithm == "eagle3" and count == 3:
-        layers = [2, target_layers // 2, target_layers - 3]
-    elif count == 1:
-        layers = [target_layers // 2 + 1]
-    else:
-        layers = [round(1 + index * (target_layers - 4) / (count - 1)) + 1 for index in range(count)]
+def default_aux_layers(kind: type[DraftConfig], target_layers: int, count: int) -> tuple[int, ...]:
+    """The algorithm's usual boundaries. A target too shallow for them gets an even spread."""
+    layers = kind.usual_aux_layers(target_layers, count)
     if layers != sorted(set(layers)) or not 1 <= layers[0] <= layers[-1] < target_layers:
         layers = sorted({max(1, (index + 1) * (target_layers - 1) // count) for index in range(count)})
     return tuple(layers)
 
 
-def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tokenizer: Any) -> DraftConfig:
+def _derive(
+    kind: type[DraftConfig], section: DraftSection, target: TargetInfo, tokenizer: Any
+) -> DraftConfig:
     """A dense decoder like the target's, without its experts, latent or linear attention."""
-    defaults, source, width = ALGORITHMS[algorithm].defaults, target.config, target.hidden_size
+    defaults, source, width = kind.defaults, target.config, target.hidden_size
     layers = section.layers or defaults.layers
     heads = getattr(source, "num_attention_heads", 0)
     kv_heads = getattr(source, "num_key_value_heads", None) or heads
     has_plain_attention = heads and not getattr(source, "kv_lora_rank", None)
-    # transformers refuses a Llama config, which Eagle3's is, unless the heads divide the width.
-    if has_plain_attention and not (algorithm == "eagle3" and width % heads):
+    # transformers refuses a Llama config, which is that of a draft without qk_norm, unless
+    # the heads divide the width.
+    if has_plain_attention and (defaults.config.get("qk_norm") or width % heads == 0):
         head_dim = getattr(source, "head_dim", None) or width // heads
     else:
         head_dim = next(size for size in (128, 64, 32, 16, 8, 4, 2) if width % size == 0)
@@ -86,15 +88,14 @@ def _derive(algorithm: Algorithm, section: DraftSection, target: TargetInfo, tok
     )
     dense_size = None if has_experts else getattr(source, "intermediate_size", None)
     has_mask = "mask_token_id" in defaults.options
-    return DraftConfig(
-        algorithm=algorithm,
+    return kind(
         depth=defaults.depth,
         target_layers=target.layers,
         target_hidden_size=width,
-        aux_layers=default_aux_layers(algorithm, target.layers, layers if has_mask else None),
+        aux_layers=default_aux_layers(kind, target.layers, defaults.aux_states or layers),
         vocab_size=target.vocab_size,
         draft_vocab_size=min(defaults.vocab_size or target.vocab_size, target.vocab_size),
-        width=width,
+        hidden_size=width,
         intermediate_size=dense_size if isinstance(dense_size, int) else 3 * width,
         heads=heads,
         kv_heads=kv_heads,
@@ -127,30 +128,3 @@ def _mask_token(tokenizer: Any, target: TargetInfo) -> int:
         if token is not None:
             return token
     raise UserError("The tokenizer has no spare or special token to use as a mask. Set draft.mask_token_id.")
-
-
-def check_config(config: DraftConfig) -> None:
-    aux, windows = list(config.aux_layers), [window for window in config.windows if window]
-    is_dflash2 = config.algorithm == "dflash2"
-    rules = {
-        f"draft.aux_layers {aux} must rise strictly and lie within 1 to {config.target_layers - 1}": (
-            aux == sorted(set(aux)) and aux[-1] < config.target_layers
-        ),
-        f"draft.heads ({config.heads}) must be a multiple of draft.kv_heads ({config.kv_heads})": (
-            config.heads % config.kv_heads == 0
-        ),
-        f"draft.head_dim ({config.head_dim}) must be even": config.head_dim % 2 == 0,
-        f"draft.mask_token_id must be below the target's vocabulary size, {config.vocab_size}": (
-            (config.mask_token_id or 0) < config.vocab_size
-        ),
-        f"draft.sliding_window must be more than {config.slots}, the slots of a round": (
-            all(window > config.slots for window in windows)
-        ),
-        "dflash2 needs the whole vocabulary; remove draft.vocab_size": not (is_dflash2 and config.is_pruned),
-        f"dflash2 needs a width that is a multiple of {config.conv_group_size}; use dflash": (
-            not is_dflash2 or config.hidden_size % config.conv_group_size == 0
-        ),
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise UserError(f"{rule}.")

@@ -7,7 +7,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
-from draftsmith.ops.compiler import compiled
 from draftsmith.ops.device import upcast
 
 # The other variants change with the length of the input, and each engine does that its own way.
@@ -36,7 +35,6 @@ class Rotary:
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.gain
 
 
-@compiled
 def rotate(heads: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
     """`heads` is [rows, heads, head_dim]. Channels past the rotated pairs pass through."""
     cos, sin = rotation[:, None].unbind(2)

@@ -6,112 +6,110 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.ops import kernels, meter
-from draftsmith.ops.chunked import Chunked
-from draftsmith.ops.compiler import compiled, device_type, is_compilation_on
+from draftsmith.ops import kernels
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import to_device, upcast
 from draftsmith.ops.flash import find_flash
-
-DEFAULT_KERNELS = ("flex", "blockwise")
-_allowed_kernels: tuple[str, ...] = DEFAULT_KERNELS
+from draftsmith.ops.plain import Chunked
 
 
 class QueryRanges:
-    """Where queries stand. Place n follows the context rows from starts[n], where its document
-    begins, up to stops[n]. A round's place stops at its anchor."""
+    """Range n sees the context rows from starts[n], where its document begins, up to stops[n]. The token
+    after them is at positions[n]. A round's range stops at its anchor."""
 
     def __init__(
-        self, starts: np.ndarray, stops: np.ndarray, context_rows: int, device: torch.device
+        self,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        positions: np.ndarray,
+        context_rows: int,
+        device: torch.device,
     ) -> None:
-        self.starts, self.stops, self.context_rows, self.device = starts, stops, context_rows, device
+        self.starts, self.stops, self.host_positions = starts, stops, positions
+        self.context_rows, self.device = context_rows, device
         self._kernels: dict[tuple, kernels.Kernel] = {}
 
     @cached_property
     def positions(self) -> Tensor:
-        return to_device(self.stops - self.starts, self.device)
+        return to_device(self.host_positions, self.device)
 
     @cached_property
     def last_rows(self) -> Tensor:
         return to_device(self.stops - 1, self.device)
 
-    def ranges(self, window: int | None, offsets: range) -> np.ndarray:
-        """Starts and stops of one query per place and offset, at the place's position plus that offset."""
+    def bounds(self, window: int | None, offsets: range) -> np.ndarray:
+        """Starts and stops of one query per range and offset, at the range's position plus that offset."""
         starts, stops = self.starts.repeat(len(offsets)), self.stops.repeat(len(offsets))
         if window:
             starts = np.maximum(starts, stops + np.tile(offsets, len(self.stops)) - window + 1)
         return np.stack([starts, stops])
 
-    def kernel(self, window: int | None, offsets: range) -> kernels.Kernel:
+    def kernel(self, backend: Backend, window: int | None, offsets: range) -> kernels.Kernel:
         key = (window, offsets) if window else (len(offsets),)
         if key not in self._kernels:
-            self._kernels[key] = self._build_kernel(window, offsets)
+            self._kernels[key] = self._build_kernel(backend, window, offsets)
         return self._kernels[key]
 
     def share(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of these places' own rows, in the form that kernels take."""
+        """The keys and values of these ranges' own rows, in the form that kernels take."""
         return keys, values
 
-    def _build_kernel(self, window: int | None, offsets: range) -> kernels.Kernel:
-        starts, stops = self.ranges(window, offsets)
-        return choose_kernel(starts, stops, self.context_rows, self.device)
+    def _build_kernel(self, backend: Backend, window: int | None, offsets: range) -> kernels.Kernel:
+        starts, stops = self.bounds(window, offsets)
+        return choose_kernel(backend, starts, stops, self.context_rows)
 
 
-def allow_kernels(names: tuple[str, ...]) -> None:
-    global _allowed_kernels
-    _allowed_kernels = names
-
-
-def choose_kernel(starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> kernels.Kernel:
+def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: int) -> kernels.Kernel:
     """The choice waits for the first call, since it depends on the heads."""
     kernel, pairs = None, int((stops - starts).sum())
 
     def build(queries: Tensor, values: Tensor) -> kernels.Kernel:
-        is_cpu = device_type(device) == "cpu"
-        for name in _allowed_kernels:
-            flash = find_flash(queries, values) if name == "flash" else None
+        for name in backend.kernels.attention:
+            flash = find_flash(backend, queries, values) if name == "flash" else None
             if flash and kernels.Runs.suit(starts, stops, keys):
-                return kernels.Runs(starts, stops, device, flash)
-            if name == "blockwise" and is_cpu:
-                return kernels.Blockwise(starts, stops)
-            if name == "flex" and not is_cpu and is_compilation_on():
-                return kernels.Flex(starts, stops, keys, device)
+                return kernels.Runs(starts, stops, queries.device, flash)
+            if name == "blockwise" and not backend.is_gpu(queries):
+                return kernels.Blockwise(backend, starts, stops)
+            if name == "flex":
+                return kernels.Flex(backend, starts, stops, keys, queries.device)
         return Chunked(starts, stops)
 
     def metered(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal kernel
         kernel = kernel or build(queries, values)
-        meter.count(12 * pairs * queries.shape[1] * queries.shape[2] * torch.is_grad_enabled())
+        if torch.is_grad_enabled():
+            backend.flops += 12 * pairs * queries.shape[1] * queries.shape[2]
         return kernel(queries, keys, values)
 
     return metered
 
 
 def attend(
+    backend: Backend,
     queries: Tensor,
     context: tuple[Tensor, Tensor],
     kernel: kernels.Kernel,
     private: tuple[Tensor, Tensor] | None = None,
     causal: bool = False,
 ) -> Tensor:
-    """Queries are [places * slots, heads, head_dim]; private keys and values, seen only from their own
-    place, are [places, count, kv heads, head_dim]. If causal, slot j sees the private keys up to j."""
+    """Queries are [ranges * slots, heads, head_dim]; private keys and values, seen only from their own
+    range, are [ranges, count, kv heads, head_dim]. If causal, slot j sees the private keys up to j."""
     output, lse = kernel(queries, *context)
     if private is not None:
         queries, output, lse = (each.unflatten(0, (len(private[0]), -1)) for each in (queries, output, lse))
-        output = _merge_private(queries, output, lse, *private, causal).flatten(0, 1)
+        output = backend.fused(_merge_private, queries, output, lse, *private, causal).flatten(0, 1)
     return output.flatten(1)
 
 
-@compiled
 def _merge_private(
     queries: Tensor, output: Tensor, lse: Tensor, keys: Tensor, values: Tensor, causal: bool
 ) -> Tensor:
     slots, kv_heads = queries.shape[1], keys.shape[2]
 
-    def grouped(tensor: Tensor) -> Tensor:  # -> [places, kv heads, slots * heads per kv head, last]
+    def grouped(tensor: Tensor) -> Tensor:  # -> [ranges, kv heads, slots * heads per kv head, last]
         return upcast(tensor.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3))
 
-    scores = _product(grouped(queries), upcast(keys).permute(0, 2, 3, 1)) * queries.shape[-1] ** -0.5
+    scores = _matmul(grouped(queries), upcast(keys).permute(0, 2, 3, 1)) * queries.shape[-1] ** -0.5
     if causal:
         slot = torch.arange(slots, device=scores.device)
         is_ahead = slot > slot.repeat_interleave(scores.shape[2] // slots)[:, None]
@@ -120,11 +118,11 @@ def _merge_private(
     scores = torch.cat([grouped(lse[..., None]), scores], -1)
     shares = (scores - scores.logsumexp(-1, keepdim=True)).exp()  # over so few, compiling `softmax` warns
     context_share, private_shares = shares.split([1, keys.shape[1]], -1)
-    merged = _product(private_shares, upcast(values).transpose(1, 2)).addcmul(context_share, grouped(output))
+    merged = _matmul(private_shares, upcast(values).transpose(1, 2)).addcmul(context_share, grouped(output))
     return merged.to(queries.dtype).unflatten(2, (slots, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
     if torch.compiler.is_compiling() and left.shape[-2] <= 16:  # too thin for a matrix kernel; fuse it
         return (left[..., None] * right[..., None, :, :]).sum(-2)
     return left @ right

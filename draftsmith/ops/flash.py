@@ -15,7 +15,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from draftsmith.ops.compiler import compiled, device_type
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import to_device, upcast
 
 MIN_FLASH_ATTN = Version("4.0.0b43")
@@ -29,27 +29,29 @@ Flash = Callable[..., tuple[Tensor, Tensor]]
 class Segments(NamedTuple):
     query_edges: Tensor
     key_edges: Tensor
-    most_queries: int
-    most_keys: int
+    max_queries: int
+    max_keys: int
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Segments":
         query_edges, key_edges = (np.cumsum([0, *each], dtype=np.int32) for each in (queries, keys))
         # Told of one query a segment, torch's kernel takes a path for decoding that regroups the heads.
-        most_queries = max(*queries, 2)
-        return cls(to_device(query_edges, device), to_device(key_edges, device), most_queries, max(keys))
+        max_queries = max(*queries, 2)
+        return cls(to_device(query_edges, device), to_device(key_edges, device), max_queries, max(keys))
 
 
-def find_flash(queries: Tensor, values: Tensor, softcap: float | None = None) -> Flash | None:
+def find_flash(
+    backend: Backend, queries: Tensor, values: Tensor, softcap: float | None = None
+) -> Flash | None:
     """flash-attn's kernel if it is installed and takes such heads, else torch's if that does."""
-    if device_type(queries.device) != "cuda" or queries.dtype not in (torch.bfloat16, torch.float16):
+    if not backend.is_gpu(queries) or queries.dtype not in (torch.bfloat16, torch.float16):
         return None
     major = torch.cuda.get_device_capability(queries.device)[0] if queries.is_cuda else 8
     width, value_width = queries.shape[-1], values.shape[-1]
     if (width, value_width) in FLASH_ATTN_WIDTHS.get(major, ()) and has_flash_attn():
         return functools.partial(flash_attn, softcap=softcap or 0.0)
     fits = major >= 8 and width == value_width <= 256 and width % 8 == 0
-    return torch_flash if fits and not softcap else None
+    return functools.partial(torch_flash, backend) if fits and not softcap else None
 
 
 @functools.cache
@@ -73,8 +75,8 @@ def flash_attn(
         *(queries, keys, values),
         cu_seqlens_q=segments.query_edges,
         cu_seqlens_k=segments.key_edges,
-        max_seqlen_q=segments.most_queries,
-        max_seqlen_k=segments.most_keys,
+        max_seqlen_q=segments.max_queries,
+        max_seqlen_k=segments.max_keys,
         softmax_scale=scale,
         causal=True,
         window_size=(window - 1, 0) if window else (None, None),
@@ -85,6 +87,7 @@ def flash_attn(
 
 
 def torch_flash(
+    backend: Backend,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -93,7 +96,7 @@ def torch_flash(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     options = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
-    output, lse = _TorchFlash.apply(queries, keys, values, segments, options)
+    output, lse = _TorchFlash.apply(queries, keys, values, segments, options, backend)
     return output, lse.t()
 
 
@@ -102,12 +105,18 @@ class _TorchFlash(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, options: dict[str, Any]
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        segments: Segments,
+        options: dict[str, Any],
+        backend: Backend,
     ) -> tuple[Tensor, Tensor]:
         output, lse, *randomness, _ = torch.ops.aten._flash_attention_forward(
             queries, keys, values, *segments, 0.0, True, False, **options
         )
-        ctx.arguments, ctx.options = (*segments, 0.0, True, *randomness), options
+        ctx.arguments, ctx.options, ctx.backend = (*segments, 0.0, True, *randomness), options, backend
         ctx.save_for_backward(queries, keys, values, output, lse)
         return output, lse
 
@@ -115,14 +124,13 @@ class _TorchFlash(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output, lse = ctx.saved_tensors
         grad = grad.contiguous()
-        output = absorb_lse_gradient(output, grad, lse_grad.t().contiguous())
+        output = ctx.backend.fused(absorb_lse_gradient, output, grad, lse_grad.t().contiguous())
         grads = torch.ops.aten._flash_attention_backward(
             grad, *inputs, output, lse, *ctx.arguments, **ctx.options
         )
-        return *grads, None, None
+        return *grads, None, None, None
 
 
-@compiled
 def absorb_lse_gradient(output: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
     """Flash kernels take no gradient for the log-sum-exp. It would be subtracted from <grad, output>,
     their only use of the output, so move the output along `grad` by that much."""

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from draftsmith.ops.compiler import compiled
-from draftsmith.ops.device import to_device, upcast, upcast_dtype
+from draftsmith.ops.backend import Backend
+from draftsmith.ops.device import to_device, upcast_dtype
 from draftsmith.ops.flash import Flash, Segments, absorb_lse_gradient
 
 WIDE_HEADS_SHARED_MEMORY = 151_552  # bytes that torch's FlexAttention tiles can need at a head width of 256
@@ -37,7 +37,8 @@ class Blockwise:
 
     BLOCK = 192
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+    def __init__(self, backend: Backend, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.backend = backend
         breaks = np.flatnonzero((starts[1:] >= stops[:-1]) | (stops[1:] < stops[:-1])) + 1
         self.blocks = []
         for first, last in pairwise([0, *breaks, len(starts)]):
@@ -53,13 +54,13 @@ class Blockwise:
             queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf) for *_, hidden in self.blocks
         ]
         blocks = [(rows, span, bias) for (rows, span, _), bias in zip(self.blocks, self._biases, strict=True)]
-        return _BlockwiseFlash.apply(queries, keys, values, blocks)
+        return _BlockwiseFlash.apply(queries, keys, values, blocks, self.backend)
 
 
 class _BlockwiseFlash(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, blocks: list
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, blocks: list, backend: Backend
     ) -> tuple[Tensor, Tensor]:
         output = torch.empty_like(queries)
         lse = queries.new_empty(queries.shape[:2], dtype=upcast_dtype(queries))
@@ -67,14 +68,14 @@ class _BlockwiseFlash(torch.autograd.Function):
             inputs = _heads_first(queries[rows], keys[span], values[span])
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=bias)
             output[rows], lse[rows] = _rows_first(*results)
-        ctx.blocks = blocks
+        ctx.blocks, ctx.backend = blocks, backend
         ctx.save_for_backward(queries, keys, values, output, lse)
         return output, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, output, lse = ctx.saved_tensors
-        grad, output = grad.contiguous(), absorb_lse_gradient(output, grad, lse_grad)
+        grad, output = grad.contiguous(), ctx.backend.fused(absorb_lse_gradient, output, grad, lse_grad)
         queries_grad = torch.empty_like(queries)
         keys_grad, values_grad = keys.new_zeros((2, *keys.shape), dtype=upcast_dtype(keys))
         for rows, span, bias in ctx.blocks:
@@ -87,12 +88,12 @@ class _BlockwiseFlash(torch.autograd.Function):
             queries_grad[rows], keys_part, values_part = _rows_first(*results)
             keys_grad[span] += keys_part
             values_grad[span] += values_part
-        return queries_grad, keys_grad, values_grad, None
+        return queries_grad, keys_grad, values_grad, None, None
 
 
 class Runs:
-    """A flash kernel on runs of queries that each see one key more than the last, as Eagle3's do within an
-    answer. Runs of one document begin with the same keys, so each is given a copy of its own."""
+    """A flash kernel on runs of queries that each see one key more than the last, as when every token of
+    an answer is an anchor. Runs of one document begin with the same keys, so each gets a copy of its own."""
 
     MAX_COPIES = 3  # of the context's keys, over all runs
 
@@ -128,7 +129,10 @@ class Flex:
 
     BLOCK, MIN_LENGTHS, MIN_HEAD_DIM = 128, (4096, 8192), 16
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
+    def __init__(
+        self, backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device
+    ) -> None:
+        self.backend = backend
         sizes = zip((len(starts), keys), self.MIN_LENGTHS, strict=True)
         self.lengths = tuple(max(least, 1 << (size - 1).bit_length()) for size, least in sizes)
         padding = (0, self.lengths[0] - len(starts))
@@ -160,7 +164,9 @@ class Flex:
             for tensor, length in ((queries, rows), (keys, span), (values, span))
         ]
         options = flex_options(queries) if queries.is_cuda else {}
-        output, lse = _flex(padded, {"block_mask": self.mask, "kernel_options": options})
+        output, lse = self.backend.fused(
+            flex_region, padded, {"block_mask": self.mask, "kernel_options": options}, rows_vary=False
+        )
         return output[: len(queries), :, :head_dim], lse[: len(queries)]
 
 
@@ -187,23 +193,3 @@ def flex_region(inputs: list[Tensor], tiling: dict[str, Any]) -> list[Tensor]:
     )
     assert extras.lse is not None
     return _rows_first(output, extras.lse)
-
-
-_flex = compiled(flex_region, rows_vary=False)
-
-
-class Dense:
-    """Plain products, for the few queries of a decoding round on a GPU."""
-
-    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device) -> None:
-        span = torch.arange(keys, device=device)
-        self.hidden = (span < to_device(starts, device)[:, None]) | (
-            span >= to_device(stops, device)[:, None]
-        )
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        grouped = upcast(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-        scores = torch.einsum("nkgd,tkd->nkgt", grouped, upcast(keys))
-        scores = scores.masked_fill(self.hidden[:, None, None], -torch.inf)
-        output = torch.einsum("nkgt,tkd->nkgd", scores.softmax(-1).to(values.dtype), values)
-        return output.flatten(1, 2), scores.logsumexp(-1).flatten(1)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from draftsmith.ops.compiler import compiled, device_type
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import argmax, upcast_dtype
 from draftsmith.recipe.schema import LossTerm
 
@@ -56,7 +56,6 @@ class Scores(NamedTuple):
     extra_loss: Tensor | None = None  # still attached to the graph
 
 
-@compiled
 def teacher_distribution(logits: Tensor, whole_lse: Tensor | None) -> TeacherDistribution:
     log_p = logits.log_softmax(-1, dtype=upcast_dtype(logits))
     mass = None if whole_lse is None else (logits[:, 0] - log_p[:, 0] - whole_lse).exp().clamp(max=1)
@@ -65,21 +64,20 @@ def teacher_distribution(logits: Tensor, whole_lse: Tensor | None) -> TeacherDis
 
 
 def score_logits(
-    logits: Tensor, labels: Tensor, alive: Tensor, row_of: Tensor, *rest: Any
+    backend: Backend, logits: Tensor, labels: Tensor, alive: Tensor, row_of: Tensor, *rest: Any
 ) -> tuple[Scores, Tensor]:
     """Scores of [rounds, depth, vocabulary] logits, and the gradient of their weighted sum."""
-    if device_type(logits.device) != "cpu":
-        return _score(logits, labels, alive, row_of, *rest)
+    if backend.is_gpu(logits):
+        return backend.fused(_score, logits, labels, alive, row_of, *rest)
     # Uncompiled, each operation is a pass over the logits, so take as many as stay in the cache.
     rounds = max(1, CPU_LOGITS // logits[0].numel())
     gradient, scores = torch.empty_like(logits), []
     for out, *part in zip(*(t.split(rounds) for t in (gradient, logits, labels, alive, row_of)), strict=True):
-        part_scores, out[:] = _score(*part, *rest)
+        part_scores, out[:] = backend.fused(_score, *part, *rest)
         scores.append(part_scores)
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *scores), gradient
 
 
-@compiled
 def _score(
     logits: Tensor,
     labels: Tensor,

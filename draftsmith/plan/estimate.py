@@ -8,6 +8,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
+from draftsmith.host import GIB, format_size, host_memory
 from draftsmith.models.registry import build_empty
 from draftsmith.plan.environment import check_environment
 from draftsmith.plan.machine import NODE_GPUS, Machine, engine_gpus, free_disk, is_streamed
@@ -58,7 +59,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
         "target_parameters": setting.target.parameters,
         "target_active_parameters": setting.target.active_parameters,
         "peak_bytes": estimate.peak,
-        "feature_bytes_per_token": sizes.layout_of(setting.spec).token_bytes,
+        "feature_bytes_per_token": setting.spec.layout().token_bytes,
         "memory": asdict(estimate),
         "engine_memory": engine and asdict(engine) | {"peak": engine.peak},
         **storage,
@@ -103,8 +104,8 @@ def _storage(setting: Setting, estimate: MemoryEstimate) -> dict[str, dict[str, 
     if recipe.engine.backend == "cache":
         disk["feature_cache"] = features
     else:
-        host["feature_tier"] = min(int(recipe.cache.memory_gib * sizes.GIB), features)
-        disk["feature_tier"] = min(int(recipe.cache.disk_gib * sizes.GIB), features - host["feature_tier"])
+        host["feature_tier"] = min(int(recipe.cache.memory_gib * GIB), features)
+        disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), features - host["feature_tier"])
     if is_streamed(recipe):
         stream = sizes.stream_sizes(setting.spec, recipe, setting.workload.longest)
         host["mooncake_segments"] = math.ceil(node / (parallel.ring * parallel.ulysses)) * stream.segment
@@ -122,7 +123,7 @@ def _speed(setting: Setting, tokens: int, tflops: float) -> dict[str, Any]:
     fed_rate = 0.0 if recipe.engine.backend == "local" else rate
     if engines := engine_gpus(recipe):
         rate = min(rate, engines / target)
-    token_bytes = sizes.layout_of(setting.spec, recipe.cache.fp8 and not is_streamed(recipe)).token_bytes
+    token_bytes = setting.spec.layout(recipe.cache.fp8 and not is_streamed(recipe)).token_bytes
     return {
         "tflops": tflops,
         "tokens_per_s": rate,
@@ -152,13 +153,13 @@ def _balanced_split(setting: Setting, draft: float, target: float) -> dict[str, 
 def _shortages(recipe: Recipe, machine: Machine, estimate: MemoryEstimate, storage: dict) -> list[str]:
     if not machine.is_here:
         return []
-    disk, size = storage["disk_bytes"], sizes.format_size
+    disk, size = storage["disk_bytes"], format_size
     features = disk.get("feature_cache", 0) + disk.get("feature_tier", 0)
     host = sum(storage["host_bytes"].values()) + (
         0 if machine.gpus else estimate.peak * machine.trainers(recipe)
     )
     needs = [
-        ("Host memory", host, sizes.host_memory()),
+        ("Host memory", host, host_memory()),
         (
             f"The disk of {recipe.output_dir}",
             sum(disk.values()) - features * bool(recipe.cache.dir),

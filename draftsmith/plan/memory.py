@@ -66,11 +66,12 @@ class Setting:
     @classmethod
     def of(cls, job: Job, machine: Machine, ranks: int, workload: Workload) -> "Setting":
         check_layout(job.recipe.parallel, ranks, job.config.heads)
-        recipe, info = job.recipe.model_copy(deep=True), job.target
+        recipe, info = job.recipe, job.target
         if machine.gpus and not torch.cuda.is_available():  # `auto` has been read for this processor
             dtype = (info.config.dtype or torch.bfloat16) if recipe.target.dtype == "auto" else info.dtype
             info = replace(info, dtype=dtype)
-            recipe.train.precision = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
+            if recipe.train.precision == "auto":
+                recipe = recipe.changed("train", precision="bf16")
         target = EmptyTarget(
             recipe.target, info, machine.gpus > 0, recipe.engine.backend not in ("vllm", "sglang")
         )
@@ -82,7 +83,7 @@ class Setting:
 
     @property
     def spec(self) -> CaptureSpec:
-        return CaptureSpec(self.job.target, self.job.config.aux_layers)
+        return self.job.capture_spec
 
     def changed(self, section: str, **values: object) -> "Setting":
         return replace(self, job=self.job.changed(section, **values))
@@ -105,7 +106,7 @@ class Setting:
         target = TargetBytes()
         if recipe.engine.backend == "local":
             target = self.target.whole
-            captured = len(pack.tokens) * sizes.layout_of(self.spec).token_bytes
+            captured = len(pack.tokens) * self.spec.layout().token_bytes
             prefill = captured + max(self.target.prefill(pack.lengths.tolist()), step.features)
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
                 head = self.job.target.vocab_size * self.job.target.hidden_size * 2

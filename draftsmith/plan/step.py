@@ -16,15 +16,14 @@ from draftsmith.features.source import HiddenStates
 from draftsmith.models.draft import Context
 from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.ops import meter
 from draftsmith.ops.backend import KernelChoice
 from draftsmith.ops.device import upcast_dtype
-from draftsmith.plan.tracing import META, Ledger, SilentGroup, as_on_device
+from draftsmith.plan.tracing import META, Ledger, Rehearsal, SilentGroup
 from draftsmith.recipe.schema import ParallelSection
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.feed import Batch
 from draftsmith.train.job import Job
-from draftsmith.train.micro_batch import MicroBatch, Tile, choose_anchors, make_micro_batch
+from draftsmith.train.micro_batch import MicroBatch, choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Totals
 from draftsmith.train.trainer import Trainer
 
@@ -63,19 +62,21 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
     """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
     ledger, marks, held = Ledger(), {}, []
     with ledger:
-        trainer = _empty_trainer(job, world, is_gpu)
+        trainer = _empty_trainer(job, world, is_gpu, ledger)
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
-    plan = make_micro_batch(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
-    pairs = [int((tile.places.stops - tile.places.starts).sum()) for tile in plan.tiles]
-    last_chunk = plan.tiles[-1].chunks[-1]
-    plan = replace(plan, tiles=[replace(plan.tiles[-1], chunks=[last_chunk])])
+    micro_batch = make_micro_batch(
+        pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence
+    )
+    pairs = [int((tile.ranges.stops - tile.ranges.starts).sum()) for tile in micro_batch.tiles]
+    last_chunk = micro_batch.tiles[-1].chunks[-1]
+    micro_batch = replace(micro_batch, tiles=[replace(micro_batch.tiles[-1], chunks=[last_chunk])])
 
-    def hidden(context: Context, tile: Tile, *rest: Any) -> Tensor:
+    def hidden(context: Context, *rest: Any) -> Tensor:
         for leaf in tree_leaves(context) if is_training and len(pairs) > 1 else ():
             leaf.grad = torch.empty_like(leaf, dtype=upcast_dtype(leaf))
         marks["context"] = ledger.live
-        earlier, last = real_hidden(context, tile, *rest).tensor_split([last_chunk.rounds.start])
+        earlier, last = real_hidden(context, *rest).tensor_split([last_chunk.rounds.start])
         if is_training:  # the other chunks' gradients, which wait for the tile's backward pass
             held.append(torch.empty_like(earlier))
             last.register_hook(lambda _: held.clear())
@@ -83,16 +84,15 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         return last
 
     trainer.draft.hidden = hidden  # type: ignore[method-assign]
-    with ledger, as_on_device(is_gpu, trainer.kernels.compile, ledger), torch.set_grad_enabled(is_training):
-        features = _empty_features(job, plan, trainer.scorer.needs_teacher or not is_training)
+    with ledger, torch.set_grad_enabled(is_training):
+        features = _empty_features(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live
         if is_training:
-            trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
+            trainer.step([Batch(micro_batch, lambda: features, True)], lr=1.0)
         else:
-            with trainer.kernels.in_use():
-                trainer.scorer.score(plan, features, Totals.zeros(tiling.depth, META))
+            trainer.scorer.score(micro_batch, features, Totals.zeros(tiling.depth, META))
     with_masks = ledger.live
-    plan.tiles.clear()
+    micro_batch.tiles.clear()
     other_masks = (with_masks - ledger.live) * sum(pairs[:-1]) // pairs[-1]  # each tile keeps its own
 
     optimizer = trainer.optimizer
@@ -106,20 +106,20 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
 def count_operations(job: Job, pack: Pack) -> int:
     """Floating-point operations of the draft's forward and backward passes over a pack."""
-    with Ledger() as ledger, as_on_device(True, True, ledger):
+    with Ledger() as ledger:
         trainer = _empty_trainer(
-            replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META), True
+            replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META), True, ledger
         )
         tiling = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
-        plan = make_micro_batch(
+        micro_batch = make_micro_batch(
             pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup()
         )
-        features = _empty_features(job, plan, trainer.scorer.needs_teacher)
-        trainer.step([Batch(plan, lambda: features, True)], lr=1.0)
-    return meter.read()
+        features = _empty_features(job, micro_batch, trainer.scorer.needs_teacher)
+        trainer.step([Batch(micro_batch, lambda: features, True)], lr=1.0)
+    return trainer.backend.flops
 
 
-def _empty_trainer(job: Job, world: World, is_gpu: bool) -> Trainer:
+def _empty_trainer(job: Job, world: World, is_gpu: bool, ledger: Ledger) -> Trainer:
     recipe, target = job.recipe, job.target
     with META:
         embedding = torch.empty(target.vocab_size, target.hidden_size, dtype=target.dtype)
@@ -129,16 +129,20 @@ def _empty_trainer(job: Job, world: World, is_gpu: bool) -> Trainer:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
     kernels = job.kernels or KernelChoice.asked_for(recipe.train, is_gpu)
     trainer = Trainer(
-        draft, resolve_objective(recipe.loss, job.config.algorithm), recipe.train, world, kernels
+        draft,
+        resolve_objective(recipe.loss, job.config.algorithm),
+        recipe.train,
+        world,
+        Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger),
     )
     _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
     return trainer
 
 
-def _empty_features(job: Job, plan: MicroBatch, with_final: bool) -> HiddenStates:
+def _empty_features(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
     width, layers = job.target.hidden_size, len(job.config.aux_layers)
-    aux = torch.empty(len(plan.aux_rows), layers * width, dtype=job.target.dtype, device=META)
-    return HiddenStates(aux, aux.new_empty(len(plan.final_rows), width) if with_final else None)
+    aux = torch.empty(len(micro_batch.aux_rows), layers * width, dtype=job.target.dtype, device=META)
+    return HiddenStates(aux, aux.new_empty(len(micro_batch.final_rows), width) if with_final else None)
 
 
 def _size(tensors: Iterable[Any]) -> int:

@@ -4,23 +4,21 @@ import copy
 import logging
 import math
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_tie_weights
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from draftsmith.errors import UserError
 from draftsmith.features.local import CPU_ROWS
-from draftsmith.ops.compiler import rehearsal
-from draftsmith.plan.tracing import META, Ledger
+from draftsmith.plan.tracing import META, Ledger, Rehearsal
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.hub_kernels import is_dequantised
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader
@@ -163,16 +161,14 @@ class EmptyTarget:
     def _trace(self, lengths: list[int]) -> int:
         decoder, layers = find_decoder(self.model, self.info)
         tokens, seen = torch.empty(1, sum(lengths), dtype=torch.long, device=META), Counter[tuple]()
-        with ExitStack() as stack:
-            for layer in layers:
-                kind = tuple(weight.shape for weight in layer.parameters())
-                seen[kind] += 1
-                if seen[kind] > 2:  # two, for sliding and full attention
-                    stack.enter_context(patch.object(layer, "forward", lambda states, *_, **__: states))
-            stack.enter_context(patch.multiple(F, scaled_dot_product_attention=_flash, grouped_mm=_grouped))
-            stack.enter_context(rehearsal("cuda" if self.is_gpu else "cpu"))
-            stack.enter_context(packing(decoder.config, lengths, META))
-            ledger = stack.enter_context(Ledger())
+        for layer in layers:
+            kind = tuple(weight.shape for weight in layer.parameters())
+            seen[kind] += 1
+            if seen[kind] > 2:  # two, for sliding and full attention
+                layer.forward = lambda states, *_, **__: states
+        ledger = Ledger()
+        backend = Rehearsal(as_gpu=self.is_gpu, ledger=ledger)
+        with packing(decoder.config, lengths, META, backend), _FusedKernels(), ledger:
             decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
         return ledger.peak
 
@@ -181,9 +177,12 @@ def _is_expert(name: str, weight: Tensor) -> bool:
     return ".experts." in name and weight.dim() > 1
 
 
-def _flash(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
-    return queries.new_empty(*queries.shape[:-1], values.shape[-1])
+class _FusedKernels(TorchFunctionMode):
+    """On the meta device these two would take paths that hold far more than their real kernels do."""
 
-
-def _grouped(rows: Tensor, weights: Tensor, **_: Any) -> Tensor:
-    return rows.new_empty(len(rows), weights.shape[-1])
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return args[0].new_empty(*args[0].shape[:-1], args[2].shape[-1])
+        if function is torch._grouped_mm:
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return function(*args, **kwargs or {})

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.distributed.group import Group
-from draftsmith.ops.compiler import rehearsal
+from draftsmith.ops.backend import CPU_ROWS, Backend
 from draftsmith.ops.kernels import flex_region
 
 META = torch.device("meta")
@@ -95,23 +95,34 @@ class _Fused(torch.autograd.Function):
         return None, *(torch.empty_like(each) if each.requires_grad else None for each in ctx.saved_tensors)
 
 
-def _fused(ledger: Ledger, function: Callable[..., Any], *args: Any) -> Any:
-    """A compiled region is taken to keep its inputs for the backward pass, and to need no temporaries."""
-    if function is flex_region:
-        return _flex(*args)
-    peak, tensors = ledger.peak, [each for each in args if isinstance(each, Tensor)]
-    has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    result = _Fused.apply(lambda: function(*args), *tensors) if has_backward else function(*args)
-    ledger.peak = max(peak, ledger.live)
-    return result
+@dataclass(eq=False, kw_only=True)
+class Rehearsal(Backend):
+    """Sends meta tensors down the paths that they would take on a GPU, or on a CPU."""
+
+    as_gpu: bool
+    ledger: Ledger
+
+    def is_gpu(self, tensor: Tensor) -> bool:
+        return self.as_gpu
+
+    def fused(self, region: Callable[..., Any], *args: Any, rows_vary: bool = True) -> Any:
+        """A compiled region is taken to keep its inputs for the backward pass, and to need no temporaries."""
+        if not self.kernels.compile:
+            return region(*args)
+        if region is flex_region:
+            return _flex(*args)
+        peak, tensors = self.ledger.peak, [each for each in args if isinstance(each, Tensor)]
+        has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        result = _Fused.apply(lambda: region(*args), *tensors) if has_backward else region(*args)
+        self.ledger.peak = max(peak, self.ledger.live)
+        return result
+
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """All of a CPU's pieces take the same memory, and a draft that is far too large has millions."""
+        super().add_matmul(total[:CPU_ROWS], left[:CPU_ROWS], right)
 
 
 def _flex(inputs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor]:
     queries = inputs[0]
     output, lse = torch.empty_like(queries), queries.new_empty(queries.shape[:2], dtype=torch.float32)
     return _Fused.apply(lambda: (output.detach(), lse.detach()), *inputs, output, lse)
-
-
-def as_on_device(is_gpu: bool, is_compiled: bool, ledger: Ledger) -> AbstractContextManager[None]:
-    """Sends a draft's meta tensors down the paths that they would take on a GPU, or on a processor."""
-    return rehearsal("cuda" if is_gpu else "cpu", partial(_fused, ledger) if is_compiled else None)

@@ -16,6 +16,15 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
+from pydantic_core import PydanticKnownError
+
+from draftsmith.recipe.algorithms import ALGORITHMS
+
+
+def _check_algorithm(name: str) -> str:
+    if name not in ALGORITHMS:  # pydantic's own error for a choice, which is then explained like any other
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, ALGORITHMS))})
+    return name
 
 
 def _expand_path(value: Any) -> Any:
@@ -24,7 +33,7 @@ def _expand_path(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
 
 
-Algorithm = Literal["eagle3", "dflash", "dflash2", "dspark"]
+Algorithm = Annotated[str, AfterValidator(_check_algorithm)]
 LossTerm = Literal["ce", "kl", "tv", "l1", "lk_log", "lk_hybrid"]
 Weighting = Literal["decay", "dpace"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -50,7 +59,7 @@ class DraftSection(Section):
     """Unset keys come from `init_from`, else from the target and the algorithm."""
 
     algorithm: Algorithm | None = None
-    """Unset: that of `init_from`, else `eagle3`."""
+    """`eagle3`, `dflash`, `dflash2`, `dspark`. Unset: that of `init_from`, else `eagle3`."""
     init_from: str | None = None
     """Hub id or folder of a draft to start from."""
     aux_layers: list[PositiveInt] | None = Field(None, min_length=1)
@@ -268,6 +277,10 @@ class Recipe(Section):
     parallel: ParallelSection = ParallelSection()
     output_dir: UserPath
     """The run directory. The same command with the same directory resumes."""
+
+    def changed(self, section: str, **values: Any) -> "Recipe":
+        """A copy with these keys of one section."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     @property
     def regenerated_file(self) -> Path:

@@ -9,7 +9,6 @@ from draftsmith.features.mooncake import start
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.regeneration import regenerate
-from draftsmith.target.info import CaptureSpec
 from draftsmith.train.job import describe
 
 
@@ -20,9 +19,9 @@ def capture(recipe: Recipe) -> None:
     choose_device()
     if recipe.data.regenerate:
         regenerate(recipe)
-    fill_cache(job.recipe, CaptureSpec(job.target, job.config.aux_layers), prepare(recipe), default_device())
+    fill_cache(job.recipe, job.capture_spec, prepare(recipe), default_device())
 
 
 def serve(recipe: Recipe) -> None:
     job = describe(recipe)
-    start.serve(job.recipe, CaptureSpec(job.target, job.config.aux_layers))
+    start.serve(job.recipe, job.capture_spec)

@@ -13,6 +13,7 @@ from draftsmith.data.held_out import store_held_out
 from draftsmith.data.show import describe_dropped
 from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
 from draftsmith.engines import advice
+from draftsmith.engines.support import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
 from draftsmith.launcher import end_with_launcher
@@ -21,6 +22,7 @@ from draftsmith.models.draft import Draft
 from draftsmith.models.initialise import start_draft
 from draftsmith.models.registry import build_empty
 from draftsmith.models.resolve import resolve_config, resolve_objective
+from draftsmith.ops.backend import Backend
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked, write_run_recipe
@@ -28,7 +30,6 @@ from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run.memory_check import explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.run.preflight import preflight
 from draftsmith.target.fingerprint import fingerprint_target
-from draftsmith.target.info import CaptureSpec
 from draftsmith.target.teacher import Teacher
 from draftsmith.train import directory
 from draftsmith.train.checkpoints import Checkpoints
@@ -114,15 +115,14 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> No
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)
-    spec = CaptureSpec(job.target, job.config.aux_layers)
-    with open_source(recipe, spec, corpus, world.device, needs_final) as source:
+    with open_source(recipe, job.capture_spec, corpus, world.device, needs_final) as source:
         if fingerprint_target(recipe.target) != job.fingerprint:
             raise UserError(
                 f"The target '{recipe.target.model}' changed while this run started. Run it again."
             )
         draft = _start(job, source.teacher, corpus)
         untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
-        trainer = Trainer(draft, objective, section, world, job.kernels)
+        trainer = Trainer(draft, objective, section, world, Backend(job.kernels) if job.kernels else None)
         health = Health(trainer)
         if start:
             checkpoints.restore(start, trainer.optimizer)
@@ -161,8 +161,8 @@ def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: in
     folder = job.recipe.output_dir / "draft"
     facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
     # Untrained weights leave as they came, so that import and export lose no bit.
-    dtype = job.loaded.tensors["fc.weight"].dtype if job.loaded and not steps else torch.bfloat16
+    dtype = job.loaded.dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(folder, config, tensors, job.target, facts, dtype, job.fingerprint)
     advice.print_serving_advice(folder, config, job.target)
-    commands = formats.serve_commands(folder, config, job.target)
+    commands = serve_commands(folder, config, job.target)
     logger.info("The report is %s", report.write_report(job.recipe.output_dir, commands))

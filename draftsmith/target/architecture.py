@@ -10,15 +10,6 @@ from transformers.utils import cached_file
 from draftsmith.target.info import TargetInfo
 
 
-def architectures(causal: str = "", multimodal: str = "", other: str = "") -> frozenset[str]:
-    """Class names, separated by spaces. The first two kinds are given without their usual ending."""
-    return frozenset(
-        [f"{name}ForCausalLM" for name in causal.split()]
-        + [f"{name}ForConditionalGeneration" for name in multimodal.split()]
-        + other.split()
-    )
-
-
 def target_architecture(target: TargetInfo) -> str:
     """The one that the config names, or else the class that transformers has for its model type."""
     config = _outer_config(target)

@@ -1,8 +1,8 @@
 """What is known of the target from its config alone, and which of its states a draft reads."""
 
-import os
+from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from torch import nn
 from transformers import AutoConfig
 
 from draftsmith.errors import UserError
+from draftsmith.ops.device import has_fast_bf16
 from draftsmith.recipe.schema import Recipe, TargetSection
-
-DEVICE_FILES = Path("/dev")
+from draftsmith.transport.record import Layout
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class TargetInfo:
         return self.config.num_hidden_layers
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.config.hidden_size
 
     @property
@@ -52,6 +52,10 @@ class CaptureSpec:
 
     target: TargetInfo
     aux_layers: tuple[int, ...]
+    serving_methods: Mapping[str, str] = field(default_factory=dict)  # each engine's name for the algorithm
+
+    def layout(self, fp8: bool = False) -> Layout:
+        return Layout(self.aux_layers, self.target.hidden_size, self.target.dtype, fp8)
 
 
 def target_config(section: TargetSection) -> Any:
@@ -117,36 +121,3 @@ def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
         if isinstance(stack, nn.ModuleList) and len(stack) >= info.layers:
             return decoder, stack
     raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to read states from.")
-
-
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    _refuse_unusable_gpus()
-    return torch.device("cpu")
-
-
-def _refuse_unusable_gpus() -> None:
-    """With a driver that is too old, torch only warns, and the job would crawl on the CPU."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and not visible.strip().startswith((*"0123456789", "GPU-", "MIG-")):
-        return
-    # The count comes from NVML, which works with any driver. A build without CUDA counts none.
-    if not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
-        return
-    try:
-        torch.cuda.init()
-        cause = ""
-    except (RuntimeError, AssertionError) as error:
-        cause = f"\n{error}"
-    raise UserError(
-        f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it. Update the driver, or "
-        "install a torch that is built for the driver's CUDA version, which `nvidia-smi` shows. To run on "
-        f"the CPU, set CUDA_VISIBLE_DEVICES=''.{cause}"
-    )
-
-
-def has_fast_bf16() -> bool:
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()

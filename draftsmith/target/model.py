@@ -18,7 +18,7 @@ from draftsmith.target.cpu import keep_freed_memory, tune_for_cpu
 from draftsmith.target.hub_kernels import avoid_hub_kernels
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
 from draftsmith.target.kv_cache import KVCache
-from draftsmith.target.packed_attention import MASKED
+from draftsmith.target.packed_attention import MASKED, without_cudnn
 from draftsmith.target.teacher import Teacher, fit_teacher, median_error, quantised_error
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -98,7 +98,7 @@ class Target:
         if cache is not None:
             inputs[self._cache_argument] = cache
         final = None
-        with ExitStack() as hooks, suppress(_Captured):
+        with without_cudnn(), ExitStack() as hooks, suppress(_Captured):
             for slot, boundary in enumerate(aux_layers):
                 layer = self.layers[boundary]
                 hooks.enter_context(layer.register_forward_pre_hook(partial(capture, slot), with_kwargs=True))

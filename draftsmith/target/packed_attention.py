@@ -6,16 +6,18 @@ of size pack by pack exists.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.flash import Segments, find_flash
 
 MASKED = "draftsmith_masked"
@@ -23,7 +25,7 @@ PACKED = "draftsmith_packed"
 MAX_SCORES = 1 << 27  # held at once where no fused kernel applies
 MAX_QUERIES = 512
 
-_documents: ContextVar[tuple[list[int], Segments]] = ContextVar("documents")
+_documents: ContextVar[tuple[list[int], Segments, Backend]] = ContextVar("documents")
 
 
 def masked_attention(
@@ -39,10 +41,12 @@ def masked_attention(
 
 
 @contextmanager
-def packing(config: Any, lengths: list[int], device: torch.device) -> Iterator[None]:
+def packing(
+    config: Any, lengths: list[int], device: torch.device, backend: Backend | None = None
+) -> Iterator[None]:
     """Within the block, the model of this config takes one row of documents, laid end to end."""
     before, config._attn_implementation = config._attn_implementation, PACKED
-    token = _documents.set((lengths, Segments.of(lengths, lengths, device)))
+    token = _documents.set((lengths, Segments.of(lengths, lengths, device), backend or Backend()))
     try:
         yield
     finally:
@@ -69,8 +73,8 @@ def _attend_documents(
     sinks: Tensor | None,
 ) -> Tensor:
     """All are [rows, heads, head width]."""
-    lengths, segments = _documents.get()
-    if flash := find_flash(query, value, softcap):
+    lengths, segments, backend = _documents.get()
+    if flash := find_flash(backend, query, value, softcap):
         output, lse = flash(query.contiguous(), key.contiguous(), value.contiguous(), segments, window, scale)
         # A sink is one more key, whose value is zero.
         return output if sinks is None else output.mul_((lse - sinks).sigmoid()[..., None])
@@ -143,8 +147,11 @@ def _attend(
     return (weights.to(value.dtype) @ value).reshape(batch, heads, rows, -1)
 
 
-# Torch prefers cuDNN on an H100, and it builds a kernel for each new length: every document, every token.
-torch.backends.cuda.enable_cudnn_sdp(False)
+def without_cudnn() -> AbstractContextManager:
+    """torch prefers cuDNN on an H100, which builds a kernel for each new length: every document and token."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 AttentionInterface.register(MASKED, masked_attention)
 AttentionMaskInterface.register(MASKED, sdpa_mask)
 AttentionInterface.register(PACKED, packed_attention)

@@ -50,12 +50,6 @@ def fit_teacher(info: TargetInfo, model: Any, final: Tensor, own_logits: Tensor)
     )
 
 
-def argmax(logits: Tensor) -> Tensor:
-    if logits.device.type != "cpu" or torch.compiler.is_compiling():
-        return logits.argmax(-1)
-    return torch.as_tensor(logits.float().numpy().argmax(-1))  # numpy's is vectorised, and torch's is not
-
-
 def states_agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     return median_error(ours, theirs) < (1e-3 if dtype == torch.float32 else 0.1)
 

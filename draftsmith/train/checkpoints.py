@@ -26,6 +26,11 @@ from draftsmith.train.optimizer import Optimizer
 logger = logging.getLogger(__name__)
 
 VERSION = 2  # version 1 knew the target and `draft.init_from` by name, and not by fingerprint
+RENAMED_KEYS = {  # since version 1
+    "the draft's width": "the draft's hidden_size",
+    "the draft's target_width": "the draft's target_hidden_size",
+    "the draft's conv_taps": "the draft's conv_kernel_size",
+}
 
 
 class Checkpoints:
@@ -144,6 +149,7 @@ class Checkpoints:
                 f"{self._path(step)} has format {header.get('version')}. Upgrade Draftsmith to read it."
             )
         saved, identity = json.loads(header["identity"]), json.loads(json.dumps(identity))
+        saved = {RENAMED_KEYS.get(key, key): value for key, value in saved.items()}
         changes = "".join(
             f"\n  {key} was {saved[key]}, and is now {value}"
             for key, value in identity.items()

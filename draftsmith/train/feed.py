@@ -19,7 +19,7 @@ from draftsmith.train.micro_batch import MicroBatch, Tiling, choose_anchors, mak
 
 @dataclass(frozen=True)
 class Batch:
-    plan: MicroBatch
+    micro_batch: MicroBatch
     features: Callable[[], HiddenStates]
     is_last: bool  # of this rank's in the step
 
@@ -58,8 +58,8 @@ class Feed:
         for indices in packs:
             pack = self.corpus.pack(indices)
             anchors = choose_anchors(pack, tiling.anchors, (self.section.seed, epoch))
-            plan = make_micro_batch(pack, anchors, tiling, world.device, world.sequence)
-            final_rows = plan.final_rows if self.needs_final else plan.final_rows[:0]
+            micro_batch = make_micro_batch(pack, anchors, tiling, world.device, world.sequence)
+            final_rows = micro_batch.final_rows if self.needs_final else micro_batch.final_rows[:0]
             name = f"{self.name}-{world.data.rank}-{next(self._numbers)}"
-            request = StatesRequest(pack, plan.aux_rows, final_rows, name, readers.rank, readers.size)
-            yield Batch(plan, self.source.request(request), indices is packs[-1])
+            request = StatesRequest(pack, micro_batch.aux_rows, final_rows, name, readers.rank, readers.size)
+            yield Batch(micro_batch, self.source.request(request), indices is packs[-1])

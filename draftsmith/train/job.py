@@ -13,12 +13,12 @@ from draftsmith.formats import draft_files
 from draftsmith.formats.translate import read_config
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.initialise import check_warm_start
-from draftsmith.models.registry import ALGORITHMS
+from draftsmith.models.registry import config_class
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import KernelChoice
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
-from draftsmith.target.info import TargetInfo, read_target
+from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
 
 LEARNING_RATES = {"adamw": (5e-4, 0.5), "muon": (1e-3, 0.75)}  # at width 4,096, and its power of 1 / width
 WARM_START_LR_SHARE, MIN_TUNED_WIDTH = 0.2, 512
@@ -34,8 +34,12 @@ class Job:
     kernels: KernelChoice | None = None  # those that passed the start-up check
 
     def changed(self, section: str, **values: Any) -> "Job":
-        keys = getattr(self.recipe, section).model_copy(update=values)
-        return replace(self, recipe=self.recipe.model_copy(update={section: keys}))
+        return replace(self, recipe=self.recipe.changed(section, **values))
+
+    @property
+    def capture_spec(self) -> CaptureSpec:
+        methods = {engine: serving.method for engine, serving in self.config.serving().items()}
+        return CaptureSpec(self.target, self.config.aux_layers, methods)
 
     def schedule(self, corpus: Corpus) -> tuple[Schedule, int]:
         section = self.recipe.train
@@ -50,6 +54,7 @@ class Job:
             "the fingerprint of the target's weights and end tokens": self.fingerprint,
             "the fingerprint of draft.init_from": self.loaded and fingerprint_tensors(self.loaded.tensors),
             "draft.train_head": self.recipe.draft.train_head,
+            "the draft's algorithm": self.config.algorithm,
             **{f"the draft's {key}": value for key, value in asdict(self.config).items()},
             **{f"train.{key}": value for key, value in fixed.items()},
         }
@@ -74,7 +79,7 @@ def describe(recipe: Recipe) -> Job:
     if not recipe.engine.urls:  # given engines may be newer than what is known of them here
         advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
-    return Job(_filled_in(recipe, config), target, config, loaded, find_fingerprint(recipe.target.model))
+    return Job(_resolved(recipe, config), target, config, loaded, find_fingerprint(recipe.target.model))
 
 
 def describe_shapes(recipe: Recipe) -> Job:
@@ -86,25 +91,25 @@ def describe_shapes(recipe: Recipe) -> Job:
             loaded = read_config(config_json, target, section.aux_layers)
         except UserError as error:
             raise UserError(f"Cannot use the draft {section.init_from}. {error}") from None
-    elif "mask_token_id" in ALGORITHMS[section.algorithm or "eagle3"].defaults.options:
+    elif "mask_token_id" in config_class(section.algorithm).defaults.options:
         section = section.model_copy(update={"mask_token_id": section.mask_token_id or 0})
     config = resolve_config(section, target, None, loaded)
-    return Job(_filled_in(recipe, config), target, config, None)
+    return Job(_resolved(recipe, config), target, config, None)
 
 
-def _filled_in(recipe: Recipe, config: DraftConfig) -> Recipe:
-    recipe, defaults = recipe.model_copy(deep=True), ALGORITHMS[config.algorithm].defaults
-    draft, train = recipe.draft, recipe.train
+def _resolved(recipe: Recipe, config: DraftConfig) -> Recipe:
+    """A copy with the derived values written out. Nothing changes it afterwards."""
     shape = ("algorithm", "depth", "layers", "intermediate_size", "heads", "kv_heads", "head_dim")
-    for key in (*shape, *defaults.options):
-        setattr(draft, key, getattr(config, key))
-    draft.aux_layers, draft.vocab_size = list(config.aux_layers), config.draft_vocab_size
-    objective = resolve_objective(recipe.loss, config.algorithm)
-    recipe.loss.terms, recipe.loss.decay = objective.terms, objective.decay
-    recipe.loss.weighting = "decay" if objective.dpace_floor is None else "dpace"
-    train.anchors = train.anchors or defaults.anchors
-    if train.lr is None:
-        share = WARM_START_LR_SHARE if draft.init_from else 1
-        rate, power = LEARNING_RATES[train.optimizer]
-        train.lr = round(share * rate * (4096 / max(config.hidden_size, MIN_TUNED_WIDTH)) ** power, 6)
-    return recipe
+    draft = {key: getattr(config, key) for key in (*shape, *config.defaults.options)}
+    objective, lr = resolve_objective(recipe.loss, config.algorithm), recipe.train.lr
+    if lr is None:
+        share = WARM_START_LR_SHARE if recipe.draft.init_from else 1
+        rate, power = LEARNING_RATES[recipe.train.optimizer]
+        lr = round(share * rate * (4096 / max(config.hidden_size, MIN_TUNED_WIDTH)) ** power, 6)
+    weighting = "decay" if objective.dpace_floor is None else "dpace"
+    return (
+        recipe.model_copy(deep=True)
+        .changed("draft", **draft, aux_layers=list(config.aux_layers), vocab_size=config.draft_vocab_size)
+        .changed("loss", terms=objective.terms, decay=objective.decay, weighting=weighting)
+        .changed("train", lr=lr, anchors=recipe.train.anchors or config.defaults.anchors)
+    )

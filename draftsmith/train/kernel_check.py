@@ -14,10 +14,10 @@ from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.draft import Draft
-from draftsmith.models.layers import AttentionWeights
+from draftsmith.models.layers import Attention
 from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.flash import find_flash
 from draftsmith.ops.matmul import gradient_buffer
 from draftsmith.target.teacher import Teacher
@@ -82,8 +82,8 @@ def _step_down(probe: "Probe") -> Verdict:
     else:
         first, cause = next(iter(problems.items()))  # after some CUDA errors, all later calls fail too
         raise UserError(
-            f"With {first}, {cause}. Even on the plain path, {problems[kernels]}. Try train.compile=false, then "
-            "train.precision=fp32, and report what `draftsmith doctor` prints."
+            f"With {first}, {cause}. Even on the plain path, {problems[kernels]}. Try "
+            "train.compile=false, then train.precision=fp32, and report what `draftsmith doctor` prints."
         )
     if wanted.fp8 and works(replace(kernels, fp8=True)):
         kernels = replace(kernels, fp8=True)
@@ -126,7 +126,7 @@ class Probe:
 
     def usable_kernels(self) -> KernelChoice:
         heads = self.aux.new_empty(1, 1, self.draft.config.head_dim, dtype=self.dtype)
-        if self.has_all_anchors and find_flash(heads, heads):
+        if self.has_all_anchors and find_flash(Backend(), heads, heads):
             return self.wanted
         return replace(
             self.wanted, attention=tuple(name for name in self.wanted.attention if name != "flash")
@@ -153,13 +153,15 @@ class Probe:
             for name, weight in draft.named_parameters()
             if weight.requires_grad
         }
+        draft.set_backend(Backend(kernels))
         if kernels.fp8:
             use_fp8(draft, device)
-        plan = make_micro_batch(self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group)
-        features = HiddenStates(self.aux[plan.aux_rows], self.final[plan.final_rows])
+        micro_batch = make_micro_batch(
+            self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group
+        )
+        features = HiddenStates(self.aux[micro_batch.aux_rows], self.final[micro_batch.final_rows])
         totals = Totals.zeros(self.tiling.depth, device)
-        with kernels.in_use():
-            Scorer(draft, self.objective, group.all).score(plan, features, totals)
+        Scorer(draft, self.objective, group.all).score(micro_batch, features, totals)
         return {
             name: group.all.all_reduce(result)
             for name, result in ({"the loss": totals.loss} | results).items()
@@ -181,6 +183,6 @@ def _randomised(draft: Draft) -> Draft:
         if not weight.any():
             weight.normal_(std=0.02)
     for module in draft.modules():
-        if isinstance(module, AttentionWeights):
+        if isinstance(module, Attention):
             (module.q_norm or module.q_proj).weight.mul_(2 if module.q_norm else 6)
     return draft

@@ -40,10 +40,10 @@ class Chunk:
 class Tile:
     """Neighbouring rounds share most of their rows a + j, so a tile lists the distinct ones."""
 
-    places: QueryRanges  # one per round
+    ranges: QueryRanges  # one per round
     documents: Tensor  # [rounds]
     tokens: Tensor  # [distinct rows]
-    finals: Tensor  # [distinct rows] index into the plan's final rows
+    finals: Tensor  # [distinct rows] index into the micro-batch's final rows
     row_of: Tensor  # [rounds, depth] index into the distinct rows
     labels: Tensor  # [rounds, depth]
     alive: Tensor  # [rounds, depth] false from the first draft that lies outside the answer
@@ -57,7 +57,7 @@ class MicroBatch:
     pack: Pack
     aux_rows: np.ndarray  # the pack rows that it turns into context
     final_rows: np.ndarray  # the pack rows that teach its rounds
-    places: QueryRanges  # one per aux row
+    ranges: QueryRanges  # one per aux row
     next_tokens: Tensor  # one per aux row
     tiles: list[Tile]
 
@@ -87,26 +87,32 @@ def make_micro_batch(
     tile_count = len(_even_slices(max(map(len, shares)), tiling.tile_rows // tiling.depth))
     by_tile = list(zip(*(np.array_split(share, tile_count) for share in shares), strict=True))
 
-    def places(stops: Sequence[np.ndarray]) -> QueryRanges:
+    def ranges_to(stops: Sequence[np.ndarray]) -> QueryRanges:
         stops = [each if len(each) else anchors[:1] for each in stops]
-        starts = [pack.starts[pack.documents[each - 1]] for each in stops]
         everyone = [
-            QueryRanges(*bounds, len(pack.tokens), device) for bounds in zip(starts, stops, strict=True)
+            QueryRanges(
+                pack.starts[pack.documents[each - 1]],
+                each,
+                pack.positions[each - 1] + 1,
+                len(pack.tokens),
+                device,
+            )
+            for each in stops
         ]
         return ShardedQueryRanges(everyone, rows, group) if len(ranks) > 1 else everyone[0]
 
-    tile_places = [places(parts) for parts in by_tile]
+    tile_ranges = [ranges_to(parts) for parts in by_tile]
     final_rows = np.unique(
-        np.concatenate([_previous_rows(pack, each.stops, tiling.depth) for each in tile_places])
+        np.concatenate([_previous_rows(pack, each.stops, tiling.depth) for each in tile_ranges])
     )
     tiles = [
         _make_tile(pack, each, final_rows, tiling, is_filler=not len(parts[rank]))
-        for each, parts in zip(tile_places, by_tile, strict=True)
+        for each, parts in zip(tile_ranges, by_tile, strict=True)
     ]
     aux_rows = rows[rank].clip(min=0)
     next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)  # no round sees a document's last row
     return MicroBatch(
-        pack, aux_rows, final_rows, places([each.clip(min=0) + 1 for each in rows]), next_tokens, tiles
+        pack, aux_rows, final_rows, ranges_to([each.clip(min=0) + 1 for each in rows]), next_tokens, tiles
     )
 
 
@@ -117,9 +123,9 @@ def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
 
 
 def _make_tile(
-    pack: Pack, places: QueryRanges, final_rows: np.ndarray, tiling: Tiling, is_filler: bool
+    pack: Pack, ranges: QueryRanges, final_rows: np.ndarray, tiling: Tiling, is_filler: bool
 ) -> Tile:
-    anchors = places.stops
+    anchors = ranges.stops
     previous = _previous_rows(pack, anchors, tiling.depth)
     is_inside = previous == anchors[:, None] + np.arange(tiling.depth)
     alive = np.logical_and.accumulate(is_inside & pack.mask[previous + 1], axis=1) & (not is_filler)
@@ -138,7 +144,7 @@ def _make_tile(
         for part in _even_slices(len(anchors), tiling.chunk_rows // tiling.depth)
     ]
     return Tile(
-        places, chunks=chunks, **{name: to_device(array, places.device) for name, array in arrays.items()}
+        ranges, chunks=chunks, **{name: to_device(array, ranges.device) for name, array in arrays.items()}
     )
 
 

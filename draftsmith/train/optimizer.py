@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from draftsmith.distributed.reducer import Reducer
 from draftsmith.distributed.world import World
+from draftsmith.models.linear import Role, matrices
 from draftsmith.ops.matmul import gradient_buffer
 from draftsmith.recipe.schema import TrainSection
 
@@ -47,11 +48,12 @@ class Optimizer:
         model.to(dtype)
         for name, master in self.masters.items():
             master.grad = self.shards.own(gradient_buffer(self.weights[name]))
-        self.reducer = Reducer(model, world)
+        self.reducer = _make_reducer(model, world)
+        hidden, self._raw_inputs = matrices(model, Role.MUON), matrices(model, Role.RAW_INPUTS)
         self.momenta = {
             name: torch.zeros_like(master)
             for name, master in self.masters.items()
-            if section.optimizer == "muon" and master.dim() == 2 and name.startswith(("layers.", "fc."))
+            if section.optimizer == "muon" and name in hidden
         }
         self._adam_names = [name for name in self.masters if name not in self.momenta]
         rest = [self.masters[name] for name in self._adam_names]
@@ -81,8 +83,8 @@ class Optimizer:
         norm = self.shards.all_reduce(squares).sqrt() / weight
         divisor, is_finite = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
         self.adam.grad_scale, self.adam.found_inf = divisor, (~is_finite).float()
-        matrices, vectors = self.adam.param_groups
-        matrices["lr"], vectors["lr"] = lr, lr * (GAIN_LR if self.momenta else 1)
+        tables, gains = self.adam.param_groups
+        tables["lr"], gains["lr"] = lr, lr * (GAIN_LR if self.momenta else 1)
         self.adam.step()
         self._step_muon(divisor, is_finite, lr)
         torch._foreach_zero_(gradients)
@@ -104,7 +106,7 @@ class Optimizer:
                 self.shards.own(weight).copy_(gradient.lerp_(momentum, beta))
                 self.shards.all_gather(weight)
             for name in turn[self.shards.rank : self.shards.rank + 1]:
-                shape_update = orthogonalise_for_uneven_inputs if name == "fc.weight" else orthogonalise
+                shape_update = orthogonalise_for_uneven_inputs if name in self._raw_inputs else orthogonalise
                 self.weights[name].copy_(shape_update(self.weights[name]))
             for owner, name in enumerate(turn):
                 master, update = self.masters[name], self.weights[name]
@@ -145,6 +147,15 @@ class Optimizer:
 
     def own_rows(self, key: str) -> slice:
         return self.shards.own_rows(len(self.weights[key.partition("/")[0]]))
+
+
+def _make_reducer(model: nn.Module, world: World) -> Reducer:
+    """The last matrices of the model come first, and those that make the context after all the others."""
+    context = matrices(model, Role.CONTEXT)
+    in_order = sorted(matrices(model).items(), key=lambda item: item[0] not in context)[::-1]
+    watched = dict.fromkeys(weight for _, weight in in_order if weight.requires_grad)
+    others = [weight for weight in model.parameters() if weight.requires_grad and weight not in watched]
+    return Reducer(list(watched), others, world)
 
 
 def orthogonalise_for_uneven_inputs(gradient: Tensor) -> Tensor:

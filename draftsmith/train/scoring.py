@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from draftsmith.distributed.group import Group
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.draft import Draft
-from draftsmith.ops.compiler import compiled
 from draftsmith.ops.device import argmax, to_device, upcast, upcast_dtype
 from draftsmith.ops.losses import Objective, TeacherDistribution, score_logits, teacher_distribution
 from draftsmith.train.micro_batch import Chunk, MicroBatch, Tile
@@ -59,25 +58,28 @@ class Scorer:
 
     def score(
         self,
-        plan: MicroBatch,
+        micro_batch: MicroBatch,
         features: HiddenStates,
         totals: Totals,
         on_last_backward: Callable[[], None] | None = None,
     ) -> None:
         """`on_last_backward` is called once the pack has no forward work left."""
-        features, is_finite = _zero_non_finite_samples(plan, features, self.group)
+        features, is_finite = _zero_non_finite_samples(micro_batch, features, self.group)
         if self.group.rank == 0:
-            totals.tokens += len(plan.pack.tokens)
+            totals.tokens += len(micro_batch.pack.tokens)
             totals.skipped += (~is_finite).sum()
         aux = features.aux.to(self.draft.norm.weight.dtype)
-        with _cut(self.draft.encode(aux, plan.next_tokens, plan.places, None)) as context:
-            for number, tile in enumerate(plan.tiles, 1):
+        with _cut(self.draft.encode(aux, micro_batch.next_tokens, micro_batch.ranges, None)) as context:
+            for number, tile in enumerate(micro_batch.tiles, 1):
                 tile = replace(tile, alive=tile.alive & is_finite[tile.documents, None])
                 sizes = [chunk.rounds.stop - chunk.rounds.start for chunk in tile.chunks]
-                with _cut(self.draft.hidden(context, tile).split(sizes), is_shared=False) as hiddens:
+                with _cut(
+                    self.draft.hidden(context, tile.ranges, tile.tokens, tile.row_of).split(sizes),
+                    is_shared=False,
+                ) as hiddens:
                     for chunk, hidden in zip(tile.chunks, hiddens, strict=True):
                         self._score_chunk(hidden, tile, chunk, features.final, totals)
-                    if on_last_backward and number == len(plan.tiles):
+                    if on_last_backward and number == len(micro_batch.tiles):
                         on_last_backward()
 
     def _score_chunk(
@@ -96,6 +98,7 @@ class Scorer:
 
         logits = self.draft.logits(hidden, previous)
         scores, gradient = score_logits(
+            self.draft.backend,
             logits.detach(),
             self.draft_ids[labels],
             alive,
@@ -122,18 +125,20 @@ class Scorer:
     def _teach(self, final: Tensor, is_training: bool) -> tuple[TeacherDistribution | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's
         vocabulary are computed only when something depends on them."""
+        fused = self.draft.backend.fused
         if self.kept_teacher is not None and is_training:
-            return teacher_distribution(self.kept_teacher.logits(final), None), None
+            return fused(teacher_distribution, self.kept_teacher.logits(final), None), None
         logits = self.draft.teacher.logits(final)
         choices = None if is_training else argmax(logits)
         if not self.needs_teacher:
             return None, choices
         if self.kept is None:
-            return teacher_distribution(logits, None), choices
-        return teacher_distribution(logits.index_select(1, self.kept), _logsumexp(logits)), choices
+            return fused(teacher_distribution, logits, None), choices
+        return fused(
+            teacher_distribution, logits.index_select(1, self.kept), fused(_logsumexp, logits)
+        ), choices
 
 
-@compiled
 def _logsumexp(logits: Tensor) -> Tensor:
     return upcast(logits).logsumexp(-1)
 
@@ -155,16 +160,16 @@ def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
 
 
 def _zero_non_finite_samples(
-    plan: MicroBatch, features: HiddenStates, group: Group
+    micro_batch: MicroBatch, features: HiddenStates, group: Group
 ) -> tuple[HiddenStates, Tensor]:
     """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are sound."""
     device = features.aux.device
     parts = [
-        (states, to_device(plan.pack.documents[rows], device))
-        for states, rows in ((features.aux, plan.aux_rows), (features.final, plan.final_rows))
+        (states, to_device(micro_batch.pack.documents[rows], device))
+        for states, rows in ((features.aux, micro_batch.aux_rows), (features.final, micro_batch.final_rows))
         if states is not None
     ]
-    faults = torch.zeros(len(plan.pack.lengths), device=device)
+    faults = torch.zeros(len(micro_batch.pack.lengths), device=device)
     for states, documents in parts:
         faults.index_add_(0, documents, (~states.sum(-1, dtype=upcast_dtype(states)).isfinite()).float())
     is_finite = group.all_reduce(faults) == 0

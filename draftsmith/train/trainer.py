@@ -10,11 +10,10 @@ from draftsmith.errors import UserError
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
-from draftsmith.models.registry import ALGORITHMS
-from draftsmith.ops import meter
-from draftsmith.ops.backend import KernelChoice
+from draftsmith.models.linear import Role, matrices
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.device import has_fast_bf16
-from draftsmith.ops.fp8 import ALIGNMENT, Fp8Weight
+from draftsmith.ops.fp8 import ALIGNMENT
 from draftsmith.ops.losses import Objective
 from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.feed import Batch
@@ -43,17 +42,19 @@ class Trainer:
         objective: Objective,
         section: TrainSection,
         world: World,
-        kernels: KernelChoice | None = None,
+        backend: Backend | None = None,
     ) -> None:
         self.draft, self.world = draft, world
-        self.kernels = kernels or KernelChoice.asked_for(section, world.device.type == "cuda")
+        self.backend = backend or Backend(KernelChoice.asked_for(section, world.device.type == "cuda"))
+        draft.set_backend(self.backend)
         self.optimizer = Optimizer(draft, working_dtype(section), section, world)
-        self._fp8_weights = use_fp8(draft, world.device) if self.kernels.fp8 else []
+        self.backend.watcher = self.optimizer.reducer
+        if self.backend.kernels.fp8:
+            use_fp8(draft, world.device)
         self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
         self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         self._failure: Exception | None = None
-        meter.read()
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
         totals = self._new_totals()
@@ -62,10 +63,9 @@ class Trainer:
             self.stopwatch.lap("data")
             features = self._features_of(batch)
             self.stopwatch.lap("capture")
-            with self.kernels.in_use():
-                self.scorer.score(
-                    batch.plan, features, totals, self.optimizer.reducer.start if batch.is_last else None
-                )
+            self.scorer.score(
+                batch.micro_batch, features, totals, self.optimizer.reducer.start if batch.is_last else None
+            )
             del features
             self.stopwatch.lap("draft")
         self.optimizer.reducer.finish()
@@ -73,9 +73,9 @@ class Trainer:
         self.world.all.all_reduce(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
         self.last_step = torch.stack([totals.loss, totals.weight, self._norms[-1].double()])
-        for weight in self._fp8_weights:
-            if weight.weight.requires_grad:
-                weight.forget()
+        for weight, copies in self.backend.fp8_copies.items():
+            if weight.requires_grad:
+                copies.clear()
         self._totals.values += totals.values
         self.stopwatch.lap("optimizer")
 
@@ -84,13 +84,13 @@ class Trainer:
         totals, norms = Totals(self._totals.values.cpu()), torch.stack(self._norms).cpu()
         self._totals, self._norms = self._new_totals(), []
         sound = norms[norms.isfinite()]
-        seconds = self.stopwatch.read()
+        seconds, flops, self.backend.flops = self.stopwatch.read(), self.backend.flops, 0
         return _quality(totals) | {
             "tokens_per_s": totals.tokens.item() / sum(seconds.values()),
             "grad_norm": sound.mean().item() if len(sound) else None,
             "skipped_samples": int(totals.skipped),
             "skipped_steps": len(norms) - len(sound),
-            **_utilisation(meter.read(), seconds["draft"] + seconds["optimizer"], self.world.device),
+            **_utilisation(flops, seconds["draft"] + seconds["optimizer"], self.world.device),
             "seconds_per_step": {name: value / len(norms) for name, value in seconds.items()},
         }
 
@@ -99,8 +99,7 @@ class Trainer:
         totals = self._new_totals()
         for batch in batches:
             features = self._features_of(batch)
-            with self.kernels.in_use():
-                self.scorer.score(batch.plan, features, totals)
+            self.scorer.score(batch.micro_batch, features, totals)
             del features
         self._raise_any_failure()
         totals = Totals(self.world.all.all_reduce(totals.values).cpu())
@@ -117,9 +116,9 @@ class Trainer:
                 return batch.features()
             except Exception as error:
                 self._failure = error
-        plan, config, like = batch.plan, self.draft.config, self.draft.teacher.head
-        aux = like.new_zeros(len(plan.aux_rows), len(config.aux_layers) * config.target_hidden_size)
-        return HiddenStates(aux, like.new_zeros(len(plan.final_rows), config.target_hidden_size))
+        micro_batch, config, like = batch.micro_batch, self.draft.config, self.draft.teacher.head
+        aux = like.new_zeros(len(micro_batch.aux_rows), len(config.aux_layers) * config.target_hidden_size)
+        return HiddenStates(aux, like.new_zeros(len(micro_batch.final_rows), config.target_hidden_size))
 
     def _raise_any_failure(self) -> None:
         own = None if self._failure is None else str(self._failure) or repr(self._failure)
@@ -135,17 +134,13 @@ def working_dtype(section: TrainSection) -> torch.dtype:
     return torch.float32 if is_wide else torch.bfloat16
 
 
-def use_fp8(draft: Draft, device: torch.device) -> list[Fp8Weight]:
-    """For the layers and the head. `fc` stays in bf16: a target's raw states span too wide a range."""
+def use_fp8(draft: Draft, device: torch.device) -> None:
+    """For the matrices that allow it, and the head."""
     if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         raise UserError(f"{torch.cuda.get_device_name()} has no FP8. Set train.precision=bf16.")
-    layers = [weight for name, weight in draft.named_parameters() if name.startswith("layers.")]
-    matrices = [weight for weight in (*layers, draft.head_weight) if weight.dim() == 2]
-    is_aligned = draft.config.hidden_size % ALIGNMENT == 0
-    copies = [Fp8Weight(w) for w in matrices if is_aligned and not any(size % ALIGNMENT for size in w.shape)]
-    for copy in copies:
-        copy.weight.fp8 = copy  # type: ignore[attr-defined]
-    return copies
+    for weight in (*matrices(draft, Role.FP8).values(), draft.head_weight):
+        if not any(size % ALIGNMENT for size in (*weight.shape, draft.config.hidden_size)):
+            draft.backend.fp8_copies[weight] = {}
 
 
 def peak_tflops(gpu_name: str) -> int | None:
@@ -176,7 +171,7 @@ def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> T
     row_values = config.layers * (10 * config.hidden_size + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,
-        anchors=section.anchors or ALGORITHMS[config.algorithm].defaults.anchors,
+        anchors=section.anchors or config.defaults.anchors,
         tile_rows=section.tile_rows or max(tile_bytes // (row_values * working_dtype(section).itemsize), 1),
         chunk_rows=section.chunk_rows or chunk_logits // config.draft_vocab_size,
     )

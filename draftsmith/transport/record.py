@@ -20,7 +20,7 @@ SCALE_BYTES = 4
 @dataclass(frozen=True)
 class Layout:
     aux_layers: tuple[int, ...]
-    width: int
+    hidden_size: int
     dtype: torch.dtype
     fp8: bool = False  # a row is then its 8-bit values, and one float32 scale
 

@@ -75,7 +75,7 @@ def test_a_pack_keeps_its_documents_and_no_label_crosses_a_seam(seed):
         (start, stop, labels[alive].tolist())
         for tile in plan.tiles
         for start, stop, labels, alive in zip(
-            tile.places.starts, tile.places.stops, tile.labels, tile.alive, strict=True
+            tile.ranges.starts, tile.ranges.stops, tile.labels, tile.alive, strict=True
         )
     ]
 

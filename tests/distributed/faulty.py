@@ -19,7 +19,7 @@ from draftsmith.recipe.schema import ParallelSection
 
 def wrong_kernel():
     real = kernels.Blockwise
-    kernels.Blockwise = lambda starts, stops: real(starts, (stops - 1).clip(min=starts + 1))
+    kernels.Blockwise = lambda backend, starts, stops: real(backend, starts, (stops - 1).clip(min=starts + 1))
 
 
 def wrong_sum():

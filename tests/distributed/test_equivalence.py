@@ -75,12 +75,12 @@ def test_ranks_take_each_row_and_round_once_at_its_true_position(seed):
     groups = [SequenceGroup(Group(rank, ranks), Group(rank, ranks)) for rank in range(ranks)]
     plans, whole = [cases.plan_of(draft, pack, group=group) for group in groups], cases.plan_of(draft, pack)
     assert sorted(np.concatenate([plan.aux_rows for plan in plans])) == list(range(len(pack.tokens)))
-    anchors = [np.concatenate([tile.places.stops for tile in plan.tiles]) for plan in (whole, *plans)]
+    anchors = [np.concatenate([tile.ranges.stops for tile in plan.tiles]) for plan in (whole, *plans)]
     assert sorted(np.concatenate(anchors[1:])) == anchors[0].tolist()
     for plan in plans:
-        assert (plan.places.positions - 1).tolist() == pack.positions[plan.aux_rows].tolist()
+        assert (plan.ranges.positions - 1).tolist() == pack.positions[plan.aux_rows].tolist()
         for tile in plan.tiles:
-            assert plan.aux_rows[tile.places.last_rows].tolist() == (tile.places.stops - 1).tolist()
+            assert plan.aux_rows[tile.ranges.last_rows].tolist() == (tile.ranges.stops - 1).tolist()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from draftsmith.engines.sglang import support as sglang
 from draftsmith.engines.versions import MIN_CAPTURE_VERSIONS, check_engine_version
 from draftsmith.engines.vllm import support as vllm
 from draftsmith.errors import UserError
+from tests.models.cases import make_config
 
 pytestmark = pytest.mark.engines
 
@@ -80,7 +81,8 @@ def test_sglangs_table_is_what_its_classes_say(algorithm, in_sglang):
     expected = {
         name: bool(hooks & classes.get(name, fallback).keys()) and name not in INKLING2 for name in names
     }
-    assert {name: sglang.hands_over_states(name, algorithm) for name in names} == expected
+    method = make_config(algorithm).serving()["sglang"].method
+    assert {name: sglang.hands_over_states(name, method) for name in names} == expected
 
 
 def test_sglangs_hooks_that_count_layers_differently_are_listed(in_sglang):

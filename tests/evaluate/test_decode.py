@@ -6,8 +6,9 @@ import torch
 
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
-from draftsmith.models.registry import ALGORITHMS, build
+from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_config
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import DraftSection, TargetSection
 from draftsmith.target.model import load_target
 from draftsmith.target.sampling import Sampling

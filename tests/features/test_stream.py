@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from draftsmith import host
 from draftsmith.data.pack import Pack
 from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.processes import free_port
@@ -18,6 +19,7 @@ from draftsmith.errors import UserError
 from draftsmith.features import sizes
 from draftsmith.features.mooncake import start
 from draftsmith.features.source import StatesRequest
+from draftsmith.host import host_memory
 from draftsmith.run.capture import serve
 from draftsmith.run.pipeline import train
 from draftsmith.transport import rdma, store
@@ -166,10 +168,10 @@ def test_a_window_of_one_pack_serves_steps_of_several_while_another_job_asks_the
 
 
 def test_host_memory_is_the_least_that_any_enclosing_cgroup_allows(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizes, "CGROUPS", tmp_path)
-    monkeypatch.setattr(sizes, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     (tmp_path / "own").write_text("4:memory:/docker/abc\n1:cpu:/\n0::/job/step\n")
-    assert sizes.host_memory() > 1 << 28
+    assert host_memory() > 1 << 28
     for file, text, expected in [
         ("job/memory.max", "3000\n", 3000),
         ("job/step/memory.max", "max\n", 3000),
@@ -177,7 +179,7 @@ def test_host_memory_is_the_least_that_any_enclosing_cgroup_allows(tmp_path, mon
     ]:
         (tmp_path / file).parent.mkdir()
         (tmp_path / file).write_text(text)
-        assert sizes.host_memory() == expected
+        assert host_memory() == expected
 
 
 def train_as_rank(rank, size, recipe_file, overrides):

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from draftsmith.host import GIB
 
 from draftsmith.data.corpus import prepare
 from draftsmith.distributed.rank_store import RankStore
@@ -26,8 +25,9 @@ from draftsmith.features.cache.reader import CacheSource, GpuDirectSource
 from draftsmith.features.cache.tiers import DISK, MEMORY, Tiers
 from draftsmith.features.mooncake.receiver import StreamSource
 from draftsmith.features.mooncake.services import engine_settings
-from draftsmith.features.sizes import layout_of, stream_sizes
+from draftsmith.features.sizes import stream_sizes
 from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.host import GIB
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.transport.store import Link, Store
@@ -67,7 +67,7 @@ class Stores:
 
     def __init__(self, recipe, spec, corpus, way):
         self.recipe = recipe = recipe.model_copy(deep=True)
-        self.spec, self.corpus, self.way, self.layout = spec, corpus, way, layout_of(spec)
+        self.spec, self.corpus, self.way, self.layout = spec, corpus, way, spec.layout()
         self.ends, self.pack = load_embedding_and_head(recipe.target, "cpu"), corpus.pack(range(len(LENGTHS)))
         recipe.cache.dir, recipe.cache.disk_gib, self.tiers = recipe.output_dir / way, 1, {}
         for name, rows in (("host", sum(LENGTHS)), ("host+ssd", sum(LENGTHS[:2]))):

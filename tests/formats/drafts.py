@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from draftsmith.models.config import DraftConfig
-from draftsmith.models.registry import tensor_shapes
+from draftsmith.models.registry import config_class, tensor_shapes
 from draftsmith.target.teacher import Teacher
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -13,7 +12,7 @@ BLOCK = {"qk_norm": True, "mask_token_id": 258, "windows": (None, None), "aux_la
 KINDS = {
     "eagle3": {"own_head": True},
     "dflash": BLOCK,
-    "dflash2": BLOCK | {"conv_taps": 3, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 4},
+    "dflash2": BLOCK | {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 4},
     "dspark": BLOCK | {"sample_from_anchor": True, "markov_rank": 8},
 }
 PRUNED = {"own_head": True, "draft_vocab_size": 100}
@@ -50,15 +49,14 @@ VARIANTS = PORTABLE | VLLM_ONLY | SGLANG_ONLY | {"dflash-unequal-windows": {"win
 
 def make_config(name, target, **changes):
     algorithm = name.split("-")[0]
-    config = DraftConfig(
-        algorithm=algorithm,
+    config = config_class(algorithm)(
         depth=4,
         target_layers=target.layers,
         target_hidden_size=target.hidden_size,
         aux_layers=(1, 3, 4),
         vocab_size=target.vocab_size,
         draft_vocab_size=target.vocab_size,
-        width=target.hidden_size,
+        hidden_size=target.hidden_size,
         intermediate_size=48,
         heads=4,
         kv_heads=2,

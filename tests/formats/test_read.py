@@ -46,7 +46,7 @@ def test_file_formats(name, shards, target, teacher, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config_json))
     stored["midlayer.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
     files = {key: name if shards == 1 else name.replace(".", f"-{i % 2}.") for i, key in enumerate(stored)}
-    for file in set(draft_files.values()):
+    for file in set(files.values()):
         shard = {key: stored[key] for key in stored if files[key] == file}
         (torch.save if name.endswith(".bin") else save_file)(shard, tmp_path / file)
     if shards > 1:

@@ -1,10 +1,8 @@
 """The calls that training makes to compiled regions, recorded from the real code on the meta device."""
 
 import functools
-import gc
-import importlib
+import re
 from pathlib import Path
-from types import FunctionType
 
 import numpy as np
 import torch
@@ -14,19 +12,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import draftsmith
 from draftsmith.data.pack import Pack
 from draftsmith.features.source import HiddenStates
-from draftsmith.models.registry import ALGORITHMS, build
+from draftsmith.models.registry import build, config_class
 from draftsmith.models.resolve import resolve_objective
 from draftsmith.ops.backend import KernelChoice
-from draftsmith.ops.compiler import compiled, rehearsal
 from draftsmith.ops.kernels import flex_region
 from draftsmith.plan.step import silent_world
-from draftsmith.plan.tracing import META, Ledger
+from draftsmith.plan.tracing import META, Ledger, Rehearsal
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import LossSection, ParallelSection, TrainSection
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.micro_batch import choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Totals
 from draftsmith.train.trainer import Trainer
-from tests.gpu_builds.cards import on_gpu
+from tests.gpu_builds.cards import COMPILING, on_gpu
 from tests.models.cases import make_config
 
 HEAD_WIDTHS = (64, 128, 256)
@@ -34,19 +32,15 @@ WIDTH, VOCAB = 4096, 151_936  # Qwen3-8B's
 
 
 def find_regions():
-    """Every function that `compiled` has wrapped in the package, by name."""
-    root = Path(draftsmith.__file__).parent
-    for path in root.rglob("*.py"):
-        if "models.compiler import" in path.read_text():
-            importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
-    wrapper = compiled(find_regions).__code__
-    functions = [each for each in gc.get_objects() if type(each) is FunctionType and each.__code__ is wrapper]
-    return {each.__name__: each for each in functions if each.__module__.startswith("draftsmith.")}
+    """The name of every function that the package gives to `Backend.fused`."""
+    source = "".join(path.read_text() for path in Path(draftsmith.__file__).parent.rglob("*.py"))
+    return set(re.findall(r"(?<!def )\bfused\(\s*(\w+)", source))
 
 
 class Call:
-    def __init__(self, region, args):
-        self.region, self.args, self.has_grad = region, args, torch.is_grad_enabled()
+    def __init__(self, function, args):
+        self.function, self.region = function, function.__name__
+        self.args, self.has_grad = args, torch.is_grad_enabled()
         self.row_size = sum(leaf.shape[1:].numel() for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
         self.kind = self._describe(lambda tensor: tensor.dtype)  # calls of one kind differ only in sizes
         self.layout = self._describe(lambda tensor: (tensor.dtype, *tensor.shape[1:]))
@@ -54,10 +48,10 @@ class Call:
     def _describe(self, describe_tensor):
         return f"{self.region}{tree_map_only(Tensor, describe_tensor, self.args)}, grad {self.has_grad}"
 
-    def replay(self, function):
+    def replay(self):
         args = tree_map_only(Tensor, on_gpu, self.args)
         with torch.set_grad_enabled(self.has_grad):
-            function(*args)
+            COMPILING.fused(self.function, *args)
 
 
 @functools.cache
@@ -80,45 +74,50 @@ def record_calls():
 
 
 def _record(reached, algorithm, **options):
-    """The largest call of each kind. A region that another one calls is built as a part of that one."""
-    calls, callers = [], []
+    """The largest call of each kind."""
+    calls = []
 
-    def stand_in(function, *args):
+    def stand_in(function, *args, rows_vary=True):
         reached.add(function.__name__)
         if function is flex_region:  # it has a test of its own, and only its layout and graph matter here
             queries, keys, values = args[0]
             output = queries + keys[:1, :1] + values[:1, :1]
             return output, output[..., 0].float().t().contiguous().t()
-        if not callers:
-            calls.append(Call(function.__name__, args))
-        callers.append(function)
-        result = function(*args)
-        callers.pop()
-        return result
+        calls.append(Call(function, args))
+        return function(*args)
 
-    with Ledger(), rehearsal("cuda", stand_in):  # the ledger makes meta tensors quick
-        _score_a_pack(algorithm, **options)
+    with Ledger() as ledger:  # it makes meta tensors quick
+        _score_a_pack(algorithm, stand_in, ledger, **options)
     return list({call.kind: call for call in sorted(calls, key=lambda call: call.row_size)}.values())
 
 
-def _score_a_pack(algorithm, head_width=128, is_training=True, ring=1, precision="bf16", attention="flex"):
-    defaults = ALGORITHMS[algorithm].defaults
-    shape = {"width": WIDTH, "target_hidden_size": WIDTH, "intermediate_size": 12_288, "vocab_size": VOCAB}
+def _score_a_pack(
+    algorithm, stand_in, ledger, head_width=128, is_training=True, ring=1, precision="bf16", attention="flex"
+):
+    defaults = config_class(algorithm).defaults
+    shape = {
+        "hidden_size": WIDTH,
+        "target_hidden_size": WIDTH,
+        "intermediate_size": 12_288,
+        "vocab_size": VOCAB,
+    }
     shape |= {"heads": 32, "kv_heads": 8, "head_dim": head_width, "windows": (None,), "depth": defaults.depth}
-    shape |= {"draft_vocab_size": defaults.vocab_size or VOCAB, "markov_rank": 256, "selector_rank": 256}
+    shape |= {"draft_vocab_size": defaults.vocab_size or VOCAB}
+    shape |= {"dspark": {"markov_rank": 256}, "dflash2": {"selector_rank": 256}}.get(algorithm, {})
     config = make_config(algorithm, **shape)
     with META:
         table = torch.empty(VOCAB, WIDTH, dtype=torch.bfloat16)
         draft = build(config, Teacher(table, table))
     world = silent_world(ParallelSection(ring=ring), ranks=ring, rank=0)
     section = TrainSection(precision=precision, attention=attention)
-    kernels = KernelChoice.asked_for(section, is_gpu=True)
-    trainer = Trainer(draft, resolve_objective(LossSection(), algorithm), section, world, kernels)
+    backend = Rehearsal(KernelChoice.asked_for(section, is_gpu=True), as_gpu=True, ledger=ledger)
+    backend.fused = stand_in
+    trainer = Trainer(draft, resolve_objective(LossSection(), algorithm), section, world, backend)
 
     masks = [np.arange(length) > 100 for length in (300, 250)]
     pack = Pack.of(range(len(masks)), masks, masks)
     plan = make_micro_batch(pack, choose_anchors(pack, None, [0]), trainer.tiling, META, world.sequence)
     aux = table.new_empty(len(plan.aux_rows), len(config.aux_layers) * WIDTH)
     features = HiddenStates(aux, table.new_empty(len(plan.final_rows), WIDTH))
-    with kernels.in_use(), torch.set_grad_enabled(is_training):
+    with torch.set_grad_enabled(is_training):
         trainer.scorer.score(plan, features, Totals.zeros(config.depth, META))

@@ -21,9 +21,10 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 
-from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops.backend import Backend, KernelChoice
 
 GPU = torch.device("cuda", 0)
+COMPILING = Backend(KernelChoice(compile=True))
 
 
 class Card(NamedTuple):
@@ -93,7 +94,6 @@ def build(card, call):
         _as_if_present(card),
         patch.object(CachingAutotuner, "precompile", build_without_loading),
         patch("torch._inductor.compile_fx.compile_fx", lower),
-        KernelChoice(compile=True).in_use(),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         try:

@@ -9,7 +9,7 @@ from draftsmith.ops import kernels
 from draftsmith.target.compiled_layers import CompiledLayers
 from draftsmith.target.packed_attention import packing
 from tests.gpu_builds.calls import HEAD_WIDTHS, find_regions, record_calls
-from tests.gpu_builds.cards import CARDS, GPU, L40S, build, misfits, on_gpu
+from tests.gpu_builds.cards import CARDS, COMPILING, GPU, L40S, build, misfits, on_gpu
 
 pytestmark = pytest.mark.gpu_builds
 each_card = pytest.mark.parametrize("card", CARDS, ids=str)
@@ -21,7 +21,7 @@ MAX_STACK = 2048  # bytes a thread; torch's own tiles reach 15,000
 
 def build_flex(card, width, dtype=torch.bfloat16):
     def attend():
-        kernel = kernels.Flex(np.zeros(3000, int), np.arange(1, 3001), 8000, GPU)
+        kernel = kernels.Flex(COMPILING, np.zeros(3000, int), np.arange(1, 3001), 8000, GPU)
         shapes = [(3000, 32, width), (8000, 8, width), (8000, 8, width)]
         kernel(*(torch.empty(shape, dtype=dtype, device=GPU, requires_grad=True) for shape in shapes))
 
@@ -53,15 +53,14 @@ def test_flex_attention_with_torchs_own_tiles_is_found_not_to_fit(monkeypatch):
 
 def test_training_reaches_every_region():
     """If this fails for a new region, give `record_calls` a run that reaches it."""
-    assert find_regions().keys() == record_calls()[1]
+    assert find_regions() == record_calls()[1]
 
 
 @each_card
 def test_the_drafts_regions_fit(card):
-    regions = find_regions()
     for call in record_calls()[0]:
         if card.capability >= MIN_FP8_CAPABILITY or "float8" not in call.layout:
-            built = build(card, lambda call=call: call.replay(regions[call.region]))
+            built = build(card, call.replay)
             assert not misfits(card, built), call.layout
 
 

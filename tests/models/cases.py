@@ -6,8 +6,7 @@ import torch
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.group import ALONE, SequenceGroup
 from draftsmith.features.source import HiddenStates
-from draftsmith.models.config import DraftConfig
-from draftsmith.models.registry import build
+from draftsmith.models.registry import build, config_class
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Scorer, Totals
@@ -32,7 +31,7 @@ VARIANTS = {
         "own_head": True,
         "draft_vocab_size": 20,
     },
-    "dflash2": {"algorithm": "dflash2", "conv_taps": 3},
+    "dflash2": {"algorithm": "dflash2", "conv_kernel_size": 3},
 }
 # One string per document. Answers touch both ends, lie one token apart, or are missing.
 MASKS = ("00111110011111", "1111", "000", "0001101111111111", "011")
@@ -48,11 +47,18 @@ def make_config(variant, **changes):
         "aux_layers": (1, 3, 5),
         "vocab_size": VOCAB,
     }
-    base |= {"draft_vocab_size": VOCAB, "width": WIDTH, "intermediate_size": 40, "heads": 4, "kv_heads": 2}
+    base |= {
+        "draft_vocab_size": VOCAB,
+        "hidden_size": WIDTH,
+        "intermediate_size": 40,
+        "heads": 4,
+        "kv_heads": 2,
+    }
     base |= {"head_dim": 16, "norm_eps": 1e-6, "rope": {"rope_type": "default", "rope_theta": 100.0}}
     base |= {"max_positions": 4096, "windows": (None,) * (1 + is_block), "qk_norm": is_block}
     base |= {"mask_token_id": 5, "markov_rank": 8, "selector_rank": 8}
-    return DraftConfig(**base | options)
+    kind = config_class(options.pop("algorithm"))
+    return kind(**{key: value for key, value in base.items() if key in kind.__dataclass_fields__} | options)
 
 
 def make_draft(variant, device="cpu", **changes):
@@ -106,8 +112,8 @@ def training_states(draft, pack, features, anchors):
     """The hidden states of these rounds, and the token before each draft."""
     plan = plan_of(draft, pack, anchors=anchors)
     (tile,) = plan.tiles
-    context = draft.encode(features.aux, plan.next_tokens, plan.places, None)
-    return draft.hidden(context, tile), tile.tokens[tile.row_of]
+    context = draft.encode(features.aux, plan.next_tokens, plan.ranges, None)
+    return draft.hidden(context, tile.ranges, tile.tokens, tile.row_of), tile.tokens[tile.row_of]
 
 
 def make_twin(draft):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from draftsmith.models.resolve import resolve_objective
-from draftsmith.ops.compiler import set_compilation
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.losses import Objective
-from draftsmith.recipe.schema import LossSection
+from draftsmith.recipe.schema import LossSection, TrainSection
 from tests.models import cases
 
 EVERY_TERM = {"ce": 0.3, "kl": 0.5, "tv": 0.7, "l1": 0.2, "lk_log": 0.4, "lk_hybrid": 0.6}
@@ -108,15 +108,10 @@ def test_compiled_regions_match_and_stop_compiling(variant, device, monkeypatch)
     draft = cases.make_draft(variant, device, depth=3)
     objective = replace(resolve_objective(LossSection(), draft.config.algorithm), decay=0.8)
     graphs = torch._dynamo.utils.counters["stats"]
-    set_compilation(True)
-    try:
-        for masks in (cases.MASKS, cases.MASKS[:2]):
-            compiled_before = graphs["unique_graphs"]
-            batch = cases.make_pack(draft.config, masks, device)
-            result = cases.fast(draft, objective, *batch, tile_rows=45)
-            cases.assert_matches(
-                result, cases.slow(draft, objective, *batch), 1e-5 if device == "cpu" else 5e-3
-            )
-    finally:
-        set_compilation(False)
+    draft.set_backend(Backend(KernelChoice.asked_for(TrainSection(compile=True), device == "cuda")))
+    for masks in (cases.MASKS, cases.MASKS[:2]):
+        compiled_before = graphs["unique_graphs"]
+        batch = cases.make_pack(draft.config, masks, device)
+        result = cases.fast(draft, objective, *batch, tile_rows=45)
+        cases.assert_matches(result, cases.slow(draft, objective, *batch), 1e-5 if device == "cpu" else 5e-3)
     assert graphs["unique_graphs"] == compiled_before > 0

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from draftsmith.ops.device import argmax
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.group import ALONE
 from draftsmith.features.source import HiddenStates
+from draftsmith.ops.backend import Backend
+from draftsmith.ops.device import argmax
 from draftsmith.ops.losses import Objective, score_logits, teacher_distribution
 from draftsmith.train.scoring import Scorer, Totals
 from tests.models import cases
@@ -85,7 +86,7 @@ def test_a_draft_near_its_teacher_gets_an_accurate_gradient_from_bf16_logits():
     logits = (teacher + 0.05 * torch.randn(4, 4096)).bfloat16()
     rows, objective = torch.arange(4)[None], Objective({"kl": 1.0}, decay=1)
     _, gradient = score_logits(
-        logits[None], rows, rows >= 0, rows, teacher_distribution(teacher, None), objective, False
+        Backend(), logits[None], rows, rows >= 0, rows, teacher_distribution(teacher, None), objective, False
     )
     expected = logits.double().softmax(-1) - teacher.double().softmax(-1)
     assert (gradient[0] - expected).norm() < 0.005 * expected.norm()

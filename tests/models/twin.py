@@ -77,11 +77,11 @@ class Twin:
     def convolved(self, name, x, sublayer):
         if self.c.algorithm != "dflash2":
             return sublayer(x)
-        offsets = self.linear(f"{name}.kernel_projection", x).view(len(x), 2, self.c.conv_taps, -1)
+        offsets = self.linear(f"{name}.kernel_projection", x).view(len(x), 2, self.c.conv_kernel_size, -1)
         kernels = self.w[f"{name}.base_kernel"] + offsets.repeat_interleave(self.c.conv_group_size, -1)
 
         def convolve(y, side):
-            taps = [range(min(j + 1, self.c.conv_taps)) for j in range(len(y))]
+            taps = [range(min(j + 1, self.c.conv_kernel_size)) for j in range(len(y))]
             return torch.stack([sum(kernels[j, side, t] * y[j - t] for t in taps[j]) for j in range(len(y))])
 
         return convolve(sublayer(convolve(x, 0)), 1)

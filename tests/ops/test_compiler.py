@@ -6,16 +6,17 @@ from functools import partial
 import pytest
 import torch
 
-from draftsmith.ops.compiler import compiled, set_compilation
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.matmul import gradient_buffer
 
 
 @pytest.fixture(autouse=True)
 def tracing(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    set_compilation(True)
-    yield
-    set_compilation(False)
+
+
+def compiled(region):
+    return partial(Backend(KernelChoice(compile=True)).fused, region)
 
 
 def test_a_bf16_weight_adds_up_its_gradient_in_float32():

@@ -1,25 +1,31 @@
 """One contract for every attention kernel."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention
 
 from draftsmith.ops import attention, flash, kernels
-from draftsmith.ops.backend import KernelChoice
-from draftsmith.ops.chunked import Chunked
-from draftsmith.ops.compiler import rehearsal, set_compilation
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.losses import Objective
+from draftsmith.ops.plain import Chunked
+from draftsmith.plan.tracing import Ledger, Rehearsal
 from tests.models import cases
 from tests.ops.flash_on_cpu import flash_on_cpu
 
+TORCH_FLASH = partial(flash.torch_flash, Backend())
 KERNELS = {
-    "blockwise": lambda starts, stops, keys, device: kernels.Blockwise(starts, stops),
+    "blockwise": lambda backend, starts, stops, keys, device: kernels.Blockwise(backend, starts, stops),
     "flex": kernels.Flex,
-    "dense": kernels.Dense,
-    "chunked": lambda starts, stops, keys, device: Chunked(starts, stops),
-    "torch_flash": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.torch_flash),
-    "flash_attn": lambda starts, stops, keys, device: kernels.Runs(starts, stops, device, flash.flash_attn),
+    "chunked": lambda backend, starts, stops, keys, device: Chunked(starts, stops),
+    "torch_flash": lambda backend, starts, stops, keys, device: kernels.Runs(
+        starts, stops, device, partial(flash.torch_flash, backend)
+    ),
+    "flash_attn": lambda backend, starts, stops, keys, device: kernels.Runs(
+        starts, stops, device, flash.flash_attn
+    ),
 }
 PRESENT = [(name, "cpu") for name in KERNELS if name != "flash_attn"]
 PRESENT += [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNELS if name != "blockwise"]
@@ -83,15 +89,13 @@ def test_output_lse_and_their_gradients(name, device, ranges, flash_calls, monke
     expected += torch.autograd.grad(expected, (q, k, v), grads)
 
     inputs = [tensor.detach().to(device, dtype).requires_grad_() for tensor in (q, k, v)]
-    if name == "flash_attn" and flash.find_flash(inputs[0], inputs[2]) in (None, flash.torch_flash):
+    backend = Backend(KernelChoice(compile=device == "cuda"))
+    found = flash.find_flash(backend, inputs[0], inputs[2])
+    if name == "flash_attn" and not (found and found.func is flash.flash_attn):
         pytest.skip("flash-attn is not installed, or does not take this GPU or width")
-    set_compilation(device == "cuda")
-    try:
-        results = list(KERNELS[name](starts, stops, keys, torch.device(device))(*inputs))
-        grads = [grad.to(result) for grad, result in zip(grads, results, strict=True)]
-        results += torch.autograd.grad(results, inputs, grads)
-    finally:
-        set_compilation(False)
+    results = list(KERNELS[name](backend, starts, stops, keys, torch.device(device))(*inputs))
+    grads = [grad.to(result) for grad, result in zip(grads, results, strict=True)]
+    results += torch.autograd.grad(results, inputs, grads)
     for result, reference in zip(results, expected, strict=True):
         assert result.shape == reference.shape
         error = (result.cpu() - reference).abs().max() / reference.abs().max()
@@ -113,36 +117,33 @@ def test_plain_attention_keeps_no_scores_for_the_backward_pass():
 
 @pytest.mark.parametrize(("window", "copied"), [(1000, 29 + 33 + 70 + 9 + 70), (17, 29 + 17 + 47 + 9 + 57)])
 def test_each_answer_is_one_run(window, copied):
-    runs = kernels.Runs(*answer_ranges(window), torch.device("cpu"), flash.torch_flash)
+    runs = kernels.Runs(*answer_ranges(window), torch.device("cpu"), TORCH_FLASH)
     assert runs.segments.query_edges.diff().tolist() == [27, 1, 31, 9, 41] and len(runs.key_rows) == copied
 
 
 @pytest.mark.parametrize(("variant", "suits"), [("eagle3", True), ("eagle3-deep", True), ("dflash", False)])
 def test_a_draft_that_prefers_flash_matches_its_twin(variant, suits, flash_calls, monkeypatch):
-    monkeypatch.setattr(attention, "find_flash", lambda *_: flash.torch_flash)
+    monkeypatch.setattr(attention, "find_flash", lambda *_: TORCH_FLASH)
     draft, objective = cases.make_draft(variant), Objective({"kl": 1.0}, 0.8)
     batch = cases.make_pack(draft.config)
-    with KernelChoice(attention=("flash", "blockwise")).in_use():
-        result = cases.fast(draft, objective, *batch)
+    draft.set_backend(Backend(KernelChoice(attention=("flash", "blockwise"))))
+    result = cases.fast(draft, objective, *batch)
     cases.assert_matches(result, cases.slow(draft, objective, *batch))
     assert bool(flash_calls) == suits
 
 
 def test_torchs_flash_kernel_is_offered_only_heads_that_it_takes():
-    def find(dtype=torch.bfloat16, width=128, value_width=128, softcap=None):
+    def find(dtype=torch.bfloat16, width=128, value_width=128, softcap=None, as_gpu=True):
         heads = (torch.empty(4, 2, size, dtype=dtype, device="meta") for size in (width, value_width))
-        return flash.find_flash(*heads, softcap)
+        return flash.find_flash(Rehearsal(as_gpu=as_gpu, ledger=Ledger()), *heads, softcap)
 
-    with rehearsal("cuda"):
-        assert find() is find(torch.float16, 256, 256) is flash.torch_flash
-        refused = [find(torch.float32), find(width=192), find(softcap=50.0)]
-        assert not any([*refused, *(find(width=size, value_width=size) for size in (20, 512))])
-    with rehearsal("cpu"):
-        assert find() is None
+    assert find().func is find(torch.float16, 256, 256).func is flash.torch_flash
+    refused = [find(torch.float32), find(width=192), find(softcap=50.0), find(as_gpu=False)]
+    assert not any([*refused, *(find(width=size, value_width=size) for size in (20, 512))])
 
 
 def test_the_block_mask_covers_what_torch_finds_and_no_partial_block_is_called_full():
-    ours = kernels.Flex(*random_ranges(700, 1500), 1500, torch.device("cpu")).mask
+    ours = kernels.Flex(Backend(), *random_ranges(700, 1500), 1500, torch.device("cpu")).mask
     theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, 1024, 2048, "cpu")
 
     def full_blocks(mask):

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from draftsmith.engines.support import ENGINES, serving_problems
 from draftsmith.errors import UserError
 from draftsmith.models.initialise import check_warm_start
-from draftsmith.models.registry import build_empty
+from draftsmith.models.registry import build_empty, config_class
 from draftsmith.models.resolve import default_aux_layers, resolve_config
 from draftsmith.recipe.schema import DraftSection
 from draftsmith.recipe.yaml_file import load_recipe
@@ -62,7 +62,9 @@ def test_a_shipped_recipe_builds_a_draft_that_both_engines_serve(path):
     )
     assert serving_problems(config, target) == {"vllm": [], "sglang": []}
     architecture = target_architecture(target)
-    assert all(engine.hands_over_states(architecture, config.algorithm) for engine in ENGINES.values())
+    assert all(
+        ENGINES[key].hands_over_states(architecture, each.method) for key, each in config.serving().items()
+    )
 
 
 def test_the_default_dflash_is_the_published_one():
@@ -84,7 +86,8 @@ def test_aux_layers_are_the_recipes_else_the_checkpoints_else_the_default():
 @pytest.mark.parametrize("algorithm", ["eagle3", "dflash"])
 def test_default_aux_layers_suit_any_depth_of_target(algorithm):
     for layers in range(2, 100):
-        chosen = default_aux_layers(algorithm, layers)
+        kind = config_class(algorithm)
+        chosen = default_aux_layers(kind, layers, kind.defaults.aux_states or kind.defaults.layers)
         assert list(chosen) == sorted(set(chosen)) and 1 <= chosen[0] <= chosen[-1] < layers
 
 

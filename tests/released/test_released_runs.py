@@ -70,6 +70,13 @@ def test_it_resumes_without_its_token_cache(name, capsys):
     check_resumes(name, f"{name}.yaml", capsys)
 
 
+def test_a_field_that_has_been_renamed_since_is_still_compared():
+    [shard] = Path("dflash2/checkpoints").glob("*4/*")
+    shard.write_bytes(shard.read_bytes().replace(b'conv_taps\\": 2', b'conv_taps\\": 3'))
+    with pytest.raises(SystemExit, match="conv_kernel_size was 3, and is now 2"):
+        main(["train", "dflash2.yaml"])
+
+
 def test_the_feature_cache_and_the_regenerated_chats_are_complete(capsys):
     features = stamps("dflash", "features/*.states")
     run("capture", "dflash.yaml", "engine.backend=local")

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,11 +13,10 @@ import torch
 from draftsmith.cli import main
 from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
-from draftsmith.models.registry import ALGORITHMS
-from draftsmith.ops import attention, flash, fp8, kernels, matmul
-from draftsmith.ops.backend import KernelChoice
+from draftsmith.ops import attention, device, flash, fp8, kernels
+from draftsmith.ops.backend import Backend, KernelChoice
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
-from draftsmith.target import info
 from draftsmith.train import kernel_check
 from draftsmith.train.job import describe
 from draftsmith.train.kernel_check import check_kernels
@@ -27,23 +27,23 @@ SHORT = ("train.precision=fp32", "train.max_steps=3")
 REAL_BLOCKWISE = kernels.Blockwise
 
 
-def sees_one_key_too_few(starts, stops):
-    return REAL_BLOCKWISE(starts, (stops - 1).clip(min=starts + 1))
+def sees_one_key_too_few(backend, starts, stops):
+    return REAL_BLOCKWISE(backend, starts, (stops - 1).clip(min=starts + 1))
 
 
-def sees_only_one_block(starts, stops):
-    return REAL_BLOCKWISE(starts.clip(min=stops - 128), stops)
+def sees_only_one_block(backend, starts, stops):
+    return REAL_BLOCKWISE(backend, starts.clip(min=stops - 128), stops)
 
 
-def drops_the_lse_gradient(starts, stops):
+def drops_the_lse_gradient(backend, starts, stops):
     def kernel(*inputs):
-        output, lse = REAL_BLOCKWISE(starts, stops)(*inputs)
+        output, lse = REAL_BLOCKWISE(backend, starts, stops)(*inputs)
         return output, lse.detach()
 
     return kernel
 
 
-def fails_to_build(starts, stops):
+def fails_to_build(backend, starts, stops):
     raise RuntimeError("out of resource: shared memory")
 
 
@@ -93,7 +93,7 @@ def test_a_missing_compiler_ends_in_the_right_losses_and_one_warning(right_losse
 def test_a_wrong_first_choice_gives_way_to_the_next_kernel(recipe_file, monkeypatch):
     wanted = KernelChoice(attention=("blockwise", "flash"))
     monkeypatch.setattr(kernel_check.Probe, "usable_kernels", lambda _: wanted)
-    monkeypatch.setattr(attention, "find_flash", lambda *_: flash.torch_flash)
+    monkeypatch.setattr(attention, "find_flash", lambda backend, *_: partial(flash.torch_flash, backend))
     monkeypatch.setattr(kernels, "Blockwise", fails_to_build)
     with flash_on_cpu() as calls:
         verdict = check_kernels(describe(recipe_with(recipe_file, *SHORT)), World())
@@ -104,13 +104,15 @@ def test_a_wrong_first_choice_gives_way_to_the_next_kernel(recipe_file, monkeypa
 def test_wrong_fp8_matmuls_give_way_to_bf16(recipe_file, monkeypatch):
     job = describe(recipe_with(recipe_file, "train.precision=fp8"))
     assert check_kernels(job, World()).kernels.fp8
-    monkeypatch.setattr(fp8, "product", lambda left, _, right, *rest, **options: left @ right.t())
+    monkeypatch.setattr(fp8, "matmul", lambda left, _, right, *rest, **options: left @ right.t())
     assert check_kernels(job, World()).kernels == KernelChoice(attention=("blockwise",))
 
 
 def test_a_run_with_no_right_path_stops_before_regenerating(recipe_file, monkeypatch):
-    real = matmul._add_product
-    monkeypatch.setattr(matmul, "_add_product", lambda total, a, b: real(total, a * a.element_size(), b))
+    real = Backend.add_matmul
+    monkeypatch.setattr(
+        Backend, "add_matmul", lambda own, total, a, b: real(own, total, a * a.element_size(), b)
+    )
     recipe = recipe_with(recipe_file, "train.precision=bf16", "data.regenerate=true")
     with pytest.raises(UserError, match=r"Even on the plain path.*train\.precision=fp32"):
         train(recipe)
@@ -140,11 +142,11 @@ def test_a_gpu_that_torch_cannot_use_is_refused_unless_hidden(seen_by, recipe_fi
     if seen_by == "NVML":
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     else:
-        monkeypatch.setattr(info, "DEVICE_FILES", tmp_path)
+        monkeypatch.setattr(device, "DEVICE_FILES", tmp_path)
         (tmp_path / "nvidia0").touch()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(UserError, match=r"cannot use it\. Update the driver"):
         train(recipe_with(recipe_file))
     for hidden in ("", "-1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
-        assert info.default_device().type == "cpu"
+        assert device.default_device().type == "cpu"

@@ -14,7 +14,7 @@ from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.features.local import LocalSource
-from draftsmith.models.registry import ALGORITHMS
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
 from draftsmith.train import checkpoints
 from draftsmith.train.trainer import Trainer

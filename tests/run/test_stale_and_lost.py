@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.features.local import LocalSource
+from draftsmith.recipe.schema import Section
 from draftsmith.recipe.yaml_file import read_run_recipe
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
@@ -69,6 +70,12 @@ def test_greedy_answers_of_other_weights_are_refused_even_if_they_are_stamped_as
     ours.regenerated_file.write_text("".join(json.dumps(row) + "\n" for row in mixed))
     with pytest.raises(UserError, match="was written by other weights"):
         train(ours)
+
+
+def test_no_part_of_a_run_changes_a_recipe(recipe_file, monkeypatch):
+    recipe = recipe_with(recipe_file, ONE_STEP, "data.regenerate=true", "regenerate.max_new_tokens=4")
+    monkeypatch.setattr(Section, "__setattr__", lambda _, key, value: pytest.fail(f"{key} was set"))
+    assert train(recipe).is_dir()
 
 
 def test_a_copied_runs_recipe_means_the_copy(recipe_file, tmp_path):

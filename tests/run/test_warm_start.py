@@ -91,7 +91,7 @@ def test_a_recipe_that_contradicts_the_loaded_weights_is_refused(recipe_file, tm
         "draft.aux_layers=[1,2,3]": "aux_layers",
         "draft.layers=3": "layers.2",
         "draft.algorithm=eagle3": "cannot start eagle3",
-        "draft.algorithm=dflash": "confidence_head",
+        "draft.algorithm=dflash": "cannot start dflash",
         "draft.intermediate_size=48": "mlp.down_proj",
         "draft.kv_heads=1": "draft.kv_heads",
     }

@@ -55,7 +55,7 @@ def test_one_flash_call_a_layer_equals_each_document_by_itself(family, monkeypat
     target, _ = load_family(family)
     documents = [random_prompt(length) for length in (5, 40, 1, 9)]
     source, expected = capture(target, documents)
-    monkeypatch.setattr(packed_attention, "find_flash", lambda *_: torch_flash)
+    monkeypatch.setattr(packed_attention, "find_flash", lambda backend, *_: partial(torch_flash, backend))
     with flash_on_cpu() as calls:
         _, features = capture(target, documents, source=source)
     assert calls == [55] * 6

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from draftsmith.distributed.world import World
+from draftsmith.models.linear import Linear, Role
 from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.optimizer import Optimizer, learning_rate, muon_momentum
 
@@ -12,7 +13,9 @@ from draftsmith.train.optimizer import Optimizer, learning_rate, muon_momentum
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_updates_equal_torchs_own_with_normalising_clipping_and_a_skipped_step(kind):
     torch.manual_seed(0)
-    model = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(24, 16)), "head": nn.Linear(16, 8)})
+    model = nn.ModuleDict(
+        {"layers": nn.Sequential(Linear(24, 16, Role.MUON, bias=True)), "head": nn.Linear(16, 8)}
+    )
     reference, start = copy.deepcopy(model), copy.deepcopy(model)
     section = TrainSection(optimizer=kind, weight_decay=0.1, clip=2)
     optimizer = Optimizer(model, torch.float32, section, World(device=torch.device("cpu")))
@@ -54,7 +57,7 @@ def test_the_update_of_fc_changes_its_output_alike_however_uneven_its_inputs():
     inputs, errors, sizes = torch.randn(256, 24), torch.randn(256, 16), torch.logspace(0, 2, 24)
 
     def change(inputs):
-        model = nn.ModuleDict({"fc": nn.Linear(24, 16)})
+        model = nn.ModuleDict({"fc": Linear(24, 16, Role.FEATURE_PROJECTION, bias=True)})
         section = TrainSection(weight_decay=0, clip=1e9)
         optimizer = Optimizer(model, torch.float32, section, World(device=torch.device("cpu")))
         before = model.fc.weight.detach().clone()

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from draftsmith.engines.architectures import architectures
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, Serving
 
 NAME = "SGLang"
 CHECKED_VERSION = "1.0.1"
+DEFAULT_HOOK = "EAGLE3"  # captures for a draft that SGLang does not serve
 
 # A class has a hook for each kind of draft. DSpark falls back on DFlash's, and capture uses the draft's.
 EVERY_HOOK = architectures(
@@ -58,108 +59,38 @@ DFLASH_ONE_LAYER_EARLY = architectures(causal="MuseGlimmer", multimodal="MuseGli
 WITHOUT_RESIDUAL = architectures(causal="Gemma3", multimodal="Gemma3")
 
 
-def hands_over_states(architecture: str, algorithm: str) -> bool | None:
+def hands_over_states(architecture: str, method: str | None) -> bool | None:
     """None if unknown."""
     if architecture in EVERY_HOOK:
         return True
     if architecture in EAGLE3_HOOK:
-        return algorithm == "eagle3"
+        return method == "EAGLE3"
     if architecture in DFLASH_HOOK:
-        return algorithm != "eagle3"
+        return method != "EAGLE3"
     if architecture in DSPARK_HOOK:
-        return algorithm == "dspark"
+        return method == "DSPARK"
     return False if architecture in NO_HOOK else None
 
 
-def cannot_capture(architecture: str, algorithm: str) -> bool:
+def cannot_capture(architecture: str, method: str | None) -> bool:
     is_wrong = architecture in DFLASH_ONE_LAYER_EARLY | WITHOUT_RESIDUAL
-    return is_wrong or hands_over_states(architecture, algorithm) is False
+    return is_wrong or hands_over_states(architecture, method or DEFAULT_HOOK) is False
 
 
-def unsupported(config: DraftConfig, architecture: str) -> Iterator[str]:
+def unsupported(config: DraftConfig, serving: Serving, architecture: str) -> Iterator[str]:
+    """Whatever the algorithm."""
     if config.own_embedding and config.hidden_size == config.target_hidden_size:
         yield "an embedding other than the target's"
     if architecture in WITHOUT_RESIDUAL:
         yield "a draft on this target, whose hidden states it takes without their residual"
-    if config.algorithm == "eagle3":
-        yield from _unsupported_in_eagle3(config, architecture)
-    else:
-        yield from _unsupported_in_block_draft(config, architecture)
+    if serving.method == "EAGLE3" and architecture in EAGLE3_FROM_BOUNDARY_TWO and config.aux_layers[0] != 2:
+        yield f"{config.title} on this target unless the first of draft.aux_layers is 2"
+    if architecture in DFLASH_ONE_LAYER_EARLY and not serving.shifts_layer_ids:
+        yield f"{config.title} on this target, whose hidden states it takes one layer too early"
 
 
-def _unsupported_in_eagle3(config: DraftConfig, architecture: str) -> Iterator[str]:
-    if config.qk_norm:
-        yield "Eagle3 with query/key norms"
-    if config.norm_before_residual:
-        yield "Eagle3 with norm_before_residual"
-    if config.attention_bias:
-        yield "Eagle3 with attention biases"
-    if len(config.aux_layers) * config.target_hidden_size == config.hidden_size:
-        yield "Eagle3 on one target state (draft.aux_layers)"
-    if any(config.windows) and not all(config.windows):
-        yield "Eagle3 with both sliding and full layers (draft.sliding_window)"
-    if architecture in EAGLE3_FROM_BOUNDARY_TWO and config.aux_layers[0] != 2:
-        yield "Eagle3 on this target unless the first of draft.aux_layers is 2"
-
-
-def _unsupported_in_block_draft(config: DraftConfig, architecture: str) -> Iterator[str]:
-    if config.is_pruned and config.algorithm != "dflash2":
-        yield "a block draft with a pruned vocabulary (draft.vocab_size)"
-    if config.own_head and not config.is_pruned and config.algorithm != "dflash":
-        yield "DSpark or DFlash2 with its own head (draft.train_head)"
-    if config.sample_from_anchor and config.algorithm != "dspark":
-        yield "DFlash whose anchor slot predicts (draft.sample_from_anchor)"
-    if config.hidden_size != config.target_hidden_size:
-        yield "a block draft of another width than the target's"
-    if architecture in DFLASH_ONE_LAYER_EARLY and config.algorithm != "dflash2":
-        yield "DFlash or DSpark on this target, whose hidden states it takes one layer too early"
-
-
-def first_versions(config: DraftConfig) -> Iterator[str]:
-    """For each thing that the draft uses, the first release that reads it."""
-    if config.algorithm == "eagle3":
-        yield "0.5.10"  # the oldest that was read
-        if config.fc_norm or config.norm_output or len(config.aux_layers) != 3:
-            yield "0.5.12"
-        if config.layers > 1 or any(config.windows):
-            yield "0.5.12"
-        if config.norm_before_fc:
-            yield "0.5.17"
-        return
-    yield "0.5.13"  # the first whose DFlash reads rope_parameters
-    if any(config.windows):
-        yield "0.5.14"
-    if config.algorithm == "dspark":
-        yield "0.5.16" if config.sample_from_anchor else "0.5.19"
-    if config.causal is not None:
-        yield "0.5.17"
-    if config.algorithm == "dflash2":
-        yield "0.5.19"
-    if config.own_mask_embedding or config.rope.get("partial_rotary_factor", 1) != 1:
-        yield "0.5.20"
-    if config.own_head:
-        yield "1.0.1"
-
-
-def command(target: str, draft: str, config: DraftConfig) -> list[str]:
+def command(target: str, draft: str, depth: int, serving: Serving) -> list[str]:
     words = ["python", "-m", "sglang.launch_server", "--model-path", target]
-    for name, value in ({"draft-model-path": draft} | _options(config)).items():
+    for name, value in {"draft-model-path": draft, "algorithm": serving.method, **serving.options}.items():
         words += [f"--speculative-{name}", str(value)]
     return words
-
-
-def _options(config: DraftConfig) -> dict[str, object]:
-    if config.algorithm == "dspark":
-        return {"algorithm": "DSPARK", "dspark-block-size": config.depth}
-    verified = config.depth + 1  # SGLang counts the token before the drafted ones too
-    if config.algorithm != "eagle3":
-        return {"algorithm": "DFLASH", "num-draft-tokens": verified}
-    options = {
-        "algorithm": "EAGLE3",
-        "num-steps": config.depth,
-        "eagle-topk": 1,
-        "num-draft-tokens": verified,
-    }
-    if window := config.windows[0]:
-        options["draft-window-size"] = window - 1  # its window leaves out the query's own position
-    return options

@@ -14,7 +14,6 @@ from transformers.distributed import DistributedConfig, mixin
 from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
 from draftsmith.features.local import LocalSource
-from draftsmith.features.sizes import layout_of
 from draftsmith.features.source import StatesRequest
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import EngineSection, TargetSection
@@ -51,7 +50,7 @@ class Stage:
     """Ranks are laid out as pipeline x tensor. All must be given the same documents in the same order."""
 
     def __init__(self, target: TargetSection, section: EngineSection, spec: CaptureSpec) -> None:
-        self.layout, self.rank, self.stride = layout_of(spec), dist.get_rank(), section.tensor_parallel
+        self.layout, self.rank, self.stride = spec.layout(), dist.get_rank(), section.tensor_parallel
         self.is_first, self.is_last = (
             self.rank < self.stride,
             self.rank >= dist.get_world_size() - self.stride,

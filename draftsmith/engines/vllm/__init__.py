@@ -1,4 +1,4 @@
-"""vLLM. It imports this through an entry point, even when it only serves, so nothing else is loaded here."""
+"""vLLM. It imports this as an entry point, even when it only serves, so keep it light."""
 
 import os
 

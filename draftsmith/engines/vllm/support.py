@@ -1,10 +1,9 @@
 """What vLLM serves, from which release on, and with which command. Read from its source."""
 
 import json
-from collections.abc import Iterator
 
 from draftsmith.engines.architectures import architectures
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, Serving
 
 NAME = "vLLM"
 CHECKED_VERSION = "0.36.0"
@@ -41,54 +40,27 @@ WITHOUT_INTERFACE = architectures(
 )
 
 
-def hands_over_states(architecture: str, algorithm: str) -> bool | None:
+def hands_over_states(architecture: str, method: str | None) -> bool | None:
     """None if unknown. Without a class for a target, vLLM tries transformers' behind the same interface."""
     if architecture in WITH_INTERFACE:
         return True
     return False if architecture in WITHOUT_INTERFACE else None
 
 
-def cannot_capture(architecture: str, algorithm: str) -> bool:
+def cannot_capture(architecture: str, method: str | None) -> bool:
     return architecture in WITHOUT_INTERFACE
 
 
-def unsupported(config: DraftConfig, architecture: str) -> Iterator[str]:
-    if config.algorithm == "dspark" and config.markov_head_type != "vanilla":
-        yield f"DSpark's {config.markov_head_type} Markov head (draft.markov_head_type)"
-    if config.algorithm == "eagle3" and config.interleaved_rope:
-        yield "Eagle3 with interleaved RoPE"
-    if config.algorithm == "eagle3" and config.qk_norm and config.attention_bias:
-        yield "Eagle3 with both query/key norms and attention biases"
+def unsupported(config: DraftConfig, serving: Serving, architecture: str) -> list[str]:
+    """Whatever the algorithm."""
+    return []
 
 
-def first_versions(config: DraftConfig) -> Iterator[str]:
-    """For each thing that the draft uses, the first release that reads it."""
-    if config.algorithm == "eagle3":
-        yield "0.20.0"  # the oldest that was read
-        if config.fc_norm or config.norm_output or len(config.aux_layers) != 3:
-            yield "0.22.0"
-        if config.qk_norm:
-            yield "0.24.0"
-        return
-    yield "0.22.0"  # earlier releases take DFlash's hidden states one layer too early
-    if config.algorithm == "dspark" or config.own_mask_embedding or any(config.windows):
-        yield "0.25.0"
-    if any(config.windows) and not all(config.windows):
-        yield "0.26.0"
-    if config.algorithm == "dspark" and not config.sample_from_anchor:
-        yield "0.27.0"
-    if config.algorithm == "dflash2" or config.causal is not None or config.interleaved_rope:
-        yield "0.28.0"
-    if config.own_head:
-        yield "0.31.0"
-    if config.algorithm != "dspark" and config.sample_from_anchor:
-        yield "0.35.0"
-
-
-def command(target: str, draft: str, config: DraftConfig) -> list[str]:
+def command(target: str, draft: str, depth: int, serving: Serving) -> list[str]:
     speculation = {
-        "method": "dflash" if config.algorithm == "dflash2" else config.algorithm,
+        "method": serving.method,
         "model": draft,
-        "num_speculative_tokens": config.depth,
+        "num_speculative_tokens": depth,
+        **serving.options,
     }
     return ["vllm", "serve", target, "--speculative-config", json.dumps(speculation)]

@@ -20,7 +20,6 @@ from draftsmith.distributed.rank_store import RankStore
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_engine
 from draftsmith.features.cache import shards
-from draftsmith.features.sizes import layout_of
 from draftsmith.features.source import PACKS_AHEAD, FeatureSource, HiddenStates, StatesRequest
 from draftsmith.host import format_size
 from draftsmith.recipe.schema import Recipe
@@ -34,17 +33,17 @@ SHARD_TOKENS = 1 << 17  # what a killed writer loses at most
 
 
 def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device) -> None:
-    folder, layout = recipe.feature_dir, layout_of(spec, recipe.cache.fp8)
+    folder, layout = recipe.feature_dir, spec.layout(recipe.cache.fp8)
     try:
-        shards = _missing_shards(_open_for_writing(recipe, layout), corpus)
-        if shards:
-            lengths = corpus.lengths[np.concatenate(list(shards.values()))]
+        missing = _missing_shards(_open_for_writing(recipe, layout), corpus)
+        if missing:
+            lengths = corpus.lengths[np.concatenate(list(missing.values()))]
             _check_space(
                 recipe, int(shards.padded(lengths * layout.token_bytes).sum()) + 4 * int(lengths.sum())
             )
             with open_engine(recipe, spec, corpus, device, RankStore()) as source:
-                for name in _claim(recipe, list(shards)):
-                    packs = into_packs(shards[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
+                for name in _claim(recipe, list(missing)):
+                    packs = into_packs(missing[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
                     shards.write_shard(folder, name, layout, _capture(source, map(corpus.pack, packs)))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
@@ -64,8 +63,8 @@ def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.nd
     samples = np.sort(np.unique(names, return_index=True)[1])
     is_missing = cache.locate(names)["rows"] == 0
     edges = np.flatnonzero(np.diff(np.cumsum(corpus.lengths[samples]) // SHARD_TOKENS)) + 1
-    shards = (group[is_missing[group]] for group in np.split(samples, edges))
-    return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in shards if len(shard)}
+    groups = (group[is_missing[group]] for group in np.split(samples, edges))
+    return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in groups if len(shard)}
 
 
 def _check_space(recipe: Recipe, needed: int) -> None:

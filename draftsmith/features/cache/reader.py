@@ -16,7 +16,7 @@ from draftsmith.data.peers import PeerCache
 from draftsmith.errors import UserError
 from draftsmith.features.cache import shards
 from draftsmith.features.reading import Prefetcher, Run, find_runs, gather, read_mapped, read_ranges
-from draftsmith.features.sizes import layout_of, pack_rows
+from draftsmith.features.sizes import pack_rows
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
@@ -43,7 +43,7 @@ class _Prefetching(ABC):
 class CacheSource(_Prefetching):
     def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
         super().__init__(ends)
-        header = shards.describe(layout_of(spec), spec.target.name, ends.fingerprint)
+        header = shards.describe(spec.layout(), spec.target.name, ends.fingerprint)
         self.files = shards.CacheFiles(recipe.feature_dir, header, old_fingerprint=ends.old_fingerprint)
         self.layout, self.places = self.files.layout, self.files.locate(shards.sample_names(corpus))
         if missing := int((self.places["rows"] == 0).sum()):
@@ -111,7 +111,8 @@ class PeerSource(_Prefetching):
         if first.aux.shape[1] != len(layers) * spec.target.hidden_size:
             raise UserError(
                 f"{first.place} has {first.aux.shape[1]} values a token, not {len(layers)} layers of "
-                f"{spec.target.hidden_size}. Set target.model and draft.aux_layers as they were for the capture."
+                f"{spec.target.hidden_size}. Set target.model and draft.aux_layers as they were for the "
+                "capture."
             )
         if needs_final and first.final is None:
             raise UserError(

@@ -24,6 +24,7 @@ from draftsmith.features.mooncake.receiver import RETRIES, StreamSource
 from draftsmith.features.mooncake.reference import shallow_states
 from draftsmith.features.mooncake.services import Services, engine_settings
 from draftsmith.features.mooncake.verify import probe_tokens, verify
+from draftsmith.host import check_host_memory, format_size
 from draftsmith.recipe.schema import Recipe
 from draftsmith.redaction import redact
 from draftsmith.target.embedding_and_head import load_embedding_and_head
@@ -46,7 +47,7 @@ def open_stream(
     readers = min(recipe.parallel.ring * recipe.parallel.ulysses, rank_store.size)
     is_leader, needed = rank_store.rank % readers == 0, sizes.stream_sizes(spec, recipe, len(longest))
     _check(recipe, rank_store)
-    sizes.check_host_memory(
+    check_host_memory(
         -(-rank_store.node_size // readers) * needed.segment
         + rank_store.node_size * sizes.READ_BUFFERS * needed.read_buffer,
         "Receiving hidden states",
@@ -76,9 +77,7 @@ def open_stream(
             return remedy + services.explain()
 
         def source_over(store: Store) -> StreamSource:
-            return StreamSource(
-                store, replicas, sizes.layout_of(spec), needed, ends, rank_store, is_leader, explain
-            )
+            return StreamSource(store, replicas, spec.layout(), needed, ends, rank_store, is_leader, explain)
 
         def try_engines(store: Store) -> None:
             verify(source_over(store), tokens, len(longest), tries=1)
@@ -104,7 +103,7 @@ def open_stream(
             logger.warning("%s", fallback_warning(cause))
         logger.info(
             "Hidden states come from %s over %s, into a segment of %s.",
-            *(redact(", ".join(urls)), link.describe(), sizes.format_size(needed.segment)),
+            *(redact(", ".join(urls)), link.describe(), format_size(needed.segment)),
         )
         if not is_loopback(link.host):
             logger.info("Mooncake listens on all interfaces, with no authentication.")

@@ -2,23 +2,20 @@
 its slot's best tokens given the draft before it. Both start as the identity."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.models.config import DraftConfig
 from draftsmith.models.dflash.model import BlockLayer, DFlash
+from draftsmith.models.dflash2.config import DFlash2Config
 from draftsmith.models.draft import Draw
-from draftsmith.models.linear import Linear
-from draftsmith.ops.compiler import compiled
+from draftsmith.models.linear import Linear, Module, Role
 from draftsmith.ops.device import upcast
 from draftsmith.ops.losses import Scores
 from draftsmith.target.teacher import Teacher
 
 
-@compiled
 def _convolve(blocks: Tensor, base: Tensor, offsets: Tensor, side: int) -> Tensor:
     """Tap t of slot j reads slot j - t. Its weight is one per channel plus an offset per channel group."""
     taps, groups = offsets.shape[-2:]
@@ -31,15 +28,17 @@ def _convolve(blocks: Tensor, base: Tensor, offsets: Tensor, side: int) -> Tenso
     return output.flatten(-2).to(blocks.dtype)
 
 
-class BlockConvolution(nn.Module):
+class BlockConvolution(Module):
     """Convolves a sublayer's input and its output. The input sets the offsets of both."""
 
-    def __init__(self, config: DraftConfig) -> None:
+    is_optional = True
+
+    def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
-        self.taps = config.conv_taps
+        self.taps = config.conv_kernel_size
         self.base_kernel = nn.Parameter(torch.zeros(2, self.taps, config.hidden_size))
         self.kernel_projection = Linear(
-            config.hidden_size, 2 * self.taps * config.hidden_size // config.conv_group_size
+            config.hidden_size, 2 * self.taps * config.hidden_size // config.conv_group_size, Role.LAYER
         )
         nn.init.ones_(self.base_kernel[:, 0])
         nn.init.zeros_(self.kernel_projection.weight)
@@ -48,13 +47,14 @@ class BlockConvolution(nn.Module):
         offsets = self.kernel_projection(states).view(len(states) // slots, slots, 2, self.taps, -1)
 
         def convolve(rows: Tensor, side: int) -> Tensor:
-            return _convolve(rows.unflatten(0, (-1, slots)), self.base_kernel, offsets, side).flatten(0, 1)
+            blocks = rows.unflatten(0, (-1, slots))
+            return self.backend.fused(_convolve, blocks, self.base_kernel, offsets, side).flatten(0, 1)
 
         return convolve(sublayer(convolve(states, 0)), 1)
 
 
 class ConvolvedLayer(BlockLayer):
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, config: DFlash2Config) -> None:
         super().__init__(config)
         self.attention_conv, self.mlp_conv = BlockConvolution(config), BlockConvolution(config)
 
@@ -63,8 +63,10 @@ class ConvolvedLayer(BlockLayer):
         return states + self.mlp_conv(self.post_attention_layernorm(states), self.mlp, slots)
 
 
-class Selector(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
+class Selector(Module):
+    is_optional = True
+
+    def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
         shape, scale = (config.vocab_size, config.selector_rank), config.selector_rank**-0.5
         self.predecessor_codebook = nn.Parameter(torch.randn(shape) * scale)
@@ -81,10 +83,11 @@ class Selector(nn.Module):
 
 
 class DFlash2(DFlash):
-    defaults = replace(DFlash.defaults, depth=7, options=frozenset({"mask_token_id"}))
+    config_class = DFlash2Config
+    config: DFlash2Config
     layer_class = ConvolvedLayer
 
-    def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
+    def __init__(self, config: DFlash2Config, teacher: Teacher) -> None:
         super().__init__(config, teacher)
         self.candidate_selector = Selector(config)
 

@@ -1,28 +1,27 @@
 """DSpark: DFlash with a Markov head, which lets each draft depend on the one before, and a head that
 estimates the chance of its acceptance."""
 
-import math
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.models.config import DraftConfig
 from draftsmith.models.dflash.model import DFlash
 from draftsmith.models.draft import Draw
-from draftsmith.models.linear import Linear
+from draftsmith.models.dspark.config import DSparkConfig
+from draftsmith.models.linear import Linear, Module, Role
 from draftsmith.ops.device import upcast
 from draftsmith.ops.losses import Scores
 from draftsmith.target.teacher import Teacher
 
 
-class MarkovHead(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
+class MarkovHead(Module):
+    is_optional = True
+
+    def __init__(self, config: DSparkConfig) -> None:
         super().__init__()
         self.kind, rank = config.markov_head_type, config.markov_rank
         self.markov_w1 = nn.Embedding(config.vocab_size, rank)
-        self.markov_w2 = Linear(rank, config.draft_vocab_size)
+        self.markov_w2 = Linear(rank, config.draft_vocab_size, Role.DRAFT_VOCABULARY)
         # No bias at first, so a DFlash draft keeps its logits. Zeroing both would stall the head.
         nn.init.normal_(self.markov_w1.weight, std=rank**-0.5)
         nn.init.zeros_(self.markov_w2.weight)
@@ -49,23 +48,24 @@ class MarkovHead(nn.Module):
         return self.markov_w2(features), memory
 
 
-class DSpark(DFlash):
-    defaults = replace(
-        DFlash.defaults,
-        depth=7,
-        terms={"ce": 0.1, "l1": 0.9},
-        weighting="decay",
-        decay=math.exp(-1 / 4),
-        options=DFlash.defaults.options | {"markov_rank", "markov_head_type", "confidence_head"},
-        config={"qk_norm": True, "sample_from_anchor": True},
-    )
+class ConfidenceHead(Module):
+    is_optional = True
 
-    def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__()
+        inputs = config.hidden_size + (config.markov_rank if config.confidence_with_markov else 0)
+        self.proj = Linear(inputs, 1, bias=True)
+
+
+class DSpark(DFlash):
+    config_class = DSparkConfig
+    config: DSparkConfig
+
+    def __init__(self, config: DSparkConfig, teacher: Teacher) -> None:
         super().__init__(config, teacher)
         self.markov_head = MarkovHead(config)
         if config.confidence_head:
-            inputs = config.hidden_size + config.markov_rank * config.confidence_with_markov
-            self.confidence_head = nn.ModuleDict({"proj": Linear(inputs, 1, bias=True)})
+            self.confidence_head = ConfidenceHead(config)
 
     @property
     def needs_overlap(self) -> bool:
@@ -85,7 +85,7 @@ class DSpark(DFlash):
     def _confidence_logit(self, hidden: Tensor, previous: Tensor) -> Tensor:
         if self.config.confidence_with_markov:
             hidden = torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
-        return upcast(self.confidence_head["proj"](hidden)[..., 0])
+        return upcast(self.confidence_head.proj(hidden)[..., 0])
 
     def _draw_block(self, hidden: Tensor, anchor: Tensor, draw: Draw, min_confidence: float) -> list[Tensor]:
         tokens, memory = [anchor], None
@@ -96,5 +96,5 @@ class DSpark(DFlash):
             if is_cut and self._confidence_logit(state, previous).sigmoid() < min_confidence:
                 break
             bias, memory = self.markov_head(state, previous, memory)
-            tokens.append(draw(self._over_target_ids(logits + bias[0, 0])))
+            tokens.append(draw(self.over_target_ids(logits + bias[0, 0])))
         return tokens[1:]

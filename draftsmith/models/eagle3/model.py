@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.config import DraftConfig
-from draftsmith.models.draft import Context, Defaults, Draft, Draw, append_keys
+from draftsmith.models.draft import Context, Draft, Draw, append_keys
+from draftsmith.models.eagle3.config import Eagle3Config
 from draftsmith.models.layers import DecoderLayer, RMSNorm
-from draftsmith.models.linear import Linear
-from draftsmith.ops.attention import QueryRanges, attend
+from draftsmith.models.linear import Linear, Role
+from draftsmith.ops.attention import QueryRanges
 from draftsmith.target.teacher import Teacher
-from draftsmith.train.micro_batch import Tile
 
 Projections = dict[str, Tensor]
 
@@ -27,7 +26,7 @@ class Layer(DecoderLayer):
         return state, self.self_attn.project(self.input_layernorm(state), names)
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
-        state = residual + self.self_attn.o_proj(attended)
+        state = residual + attended
         return state + self.mlp(self.post_attention_layernorm(state))
 
 
@@ -35,7 +34,7 @@ class FirstLayer(Layer):
     """Attends from [embedding ; state]. The embedding's share of q, k and v is the same in every round
     that reads the token, so it is projected apart, once."""
 
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, config: Eagle3Config) -> None:
         super().__init__(config, 2 * config.hidden_size)
         self.config = config
         self.hidden_norm = RMSNorm(config.hidden_size, config.norm_eps)
@@ -51,17 +50,10 @@ class FirstLayer(Layer):
 
 
 class Eagle3(Draft):
-    defaults = Defaults(
-        depth=7,
-        layers=1,
-        terms={"kl": 1.0},
-        decay=0.8,
-        options=frozenset({"fc_norm", "norm_output"}),
-        vocab_size=32000,
-        config={"qk_norm": False, "fc_norm": True, "norm_output": True},
-    )
+    config_class = Eagle3Config
+    config: Eagle3Config
 
-    def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
+    def __init__(self, config: Eagle3Config, teacher: Teacher) -> None:
         super().__init__(config, teacher)
         joined = len(config.aux_layers) * config.target_hidden_size
         self.input_norm = RMSNorm(joined, config.norm_eps) if config.norm_before_fc else nn.Identity()
@@ -69,37 +61,37 @@ class Eagle3(Draft):
             self.fc_norm = nn.ModuleList(
                 RMSNorm(config.target_hidden_size, config.norm_eps) for _ in config.aux_layers
             )
-        self.fc = Linear(joined, config.hidden_size)
+        self.fc = Linear(joined, config.hidden_size, Role.FEATURE_PROJECTION)
         self.stack = [FirstLayer(config), *(Layer(config, config.hidden_size) for _ in config.windows[1:])]
         self.layers = nn.ModuleList(self.stack)
 
-    def encode(self, aux: Tensor, next_tokens: Tensor, places: QueryRanges, past: Context | None) -> Context:
+    def encode(self, aux: Tensor, next_tokens: Tensor, ranges: QueryRanges, past: Context | None) -> Context:
         aux = self.input_norm(aux)
         if self.config.fc_norm:
             parts = aux.chunk(len(self.fc_norm), -1)
             aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
         state = first_state = self.fc(aux)
-        rotation = self.rotary(places.positions - 1)
+        rotation = self.rotary(ranges.positions - 1)
         token_share = self._token_share(next_tokens, "qkv" if self.config.layers > 1 else "kv")
         layers = []
         for index, (layer, window) in enumerate(zip(self.stack, self.config.windows, strict=True)):
             is_last = layer is self.stack[-1]  # no later layer needs its output
             residual, projections = layer.read(state, token_share, "kv" if is_last else "qkv")
             heads = layer.self_attn.heads(projections, rotation)
-            layers.append(append_keys(past, index, heads, places))
+            layers.append(append_keys(past, index, heads, ranges))
             if not is_last:
                 state = layer.finish(
-                    residual, attend(heads["q"], layers[-1], places.kernel(window, range(-1, 0)))
+                    residual, layer.self_attn(heads["q"], layers[-1], ranges, window, range(-1, 0))
                 )
         return Context(layers, [torch.cat([past.states[0], first_state]) if past else first_state])
 
-    def hidden(self, context: Context, tile: Tile) -> Tensor:
-        shares = self._token_share(tile.tokens, "qkv")
+    def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
+        shares = self._token_share(tokens, "qkv")
 
         def share_at(step: int, names: str) -> Projections:
-            return {name: shares[name].index_select(0, tile.row_of[:, step]) for name in names}
+            return {name: shares[name].index_select(0, row_of[:, step]) for name in names}
 
-        return torch.stack(list(self._unroll(context, tile.places, share_at)), dim=1)
+        return torch.stack(list(self._unroll(context, ranges, share_at)), dim=1)
 
     def propose(self, context: Context, anchor: Tensor, draw: Draw, min_confidence: float = 0.0) -> Tensor:
         tokens = [anchor]
@@ -107,8 +99,8 @@ class Eagle3(Draft):
         def share_at(step: int, names: str) -> Projections:
             return self._token_share(tokens[step].view(1), names)
 
-        for hidden in self._unroll(context, self._next_place(context), share_at):
-            tokens.append(draw(self._over_target_ids(self.head(hidden)[0])))
+        for hidden in self._unroll(context, self.next_range(context), share_at):
+            tokens.append(draw(self.over_target_ids(self.head(hidden)[0])))
         return torch.stack(tokens[1:])
 
     def _token_share(self, tokens: Tensor, names: str) -> Projections:
@@ -117,13 +109,13 @@ class Eagle3(Draft):
         return first.token_share(self.embed(tokens), names)
 
     def _unroll(
-        self, context: Context, places: QueryRanges, share_at: Callable[[int, str], Projections]
+        self, context: Context, ranges: QueryRanges, share_at: Callable[[int, str], Projections]
     ) -> Iterator[Tensor]:
-        state = context.states[0].index_select(0, places.last_rows)
+        state = context.states[0].index_select(0, ranges.last_rows)
         earlier: list[list[Projections]] = [[] for _ in self.stack]
         for step in range(self.config.depth):
             names = "qkv" if step else "q"  # step 0's key and value are in the context
-            token_share, rotation = share_at(step, names), self.rotary(places.positions + (step - 1))
+            token_share, rotation = share_at(step, names), self.rotary(ranges.positions + (step - 1))
             for layer, window, keys, own in zip(
                 self.stack, self.config.windows, context.layers, earlier, strict=True
             ):
@@ -132,8 +124,8 @@ class Eagle3(Draft):
                 if step:
                     own.append(heads)
                     private = (torch.stack([h["k"] for h in own], 1), torch.stack([h["v"] for h in own], 1))
-                kernel = places.kernel(window, range(step - 1, step))
-                state = layer.finish(residual, attend(heads["q"], keys, kernel, private))
+                attended = layer.self_attn(heads["q"], keys, ranges, window, range(step - 1, step), private)
+                state = layer.finish(residual, attended)
             hidden = self.norm(state)
             yield hidden
             if self.config.norm_output:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from draftsmith.ops.kernels import Dense
+from draftsmith.ops.device import to_device, upcast
 
 
 class Chunked:
@@ -31,5 +31,12 @@ class Chunked:
     def _attend(self, first: int, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         starts, stops = (bounds[first : first + len(queries)] for bounds in (self.starts, self.stops))
         low, high = int(starts.min()), int(stops.max())
-        kernel = Dense(starts - low, stops - low, high - low, queries.device)
-        return kernel(queries, keys[low:high], values[low:high])
+        span = torch.arange(low, high, device=queries.device)
+        is_hidden = (span < to_device(starts, span.device)[:, None]) | (
+            span >= to_device(stops, span.device)[:, None]
+        )
+        grouped = upcast(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+        scores = torch.einsum("nkgd,tkd->nkgt", grouped, upcast(keys[low:high]))
+        scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)
+        output = torch.einsum("nkgt,tkd->nkgd", scores.softmax(-1).to(values.dtype), values[low:high])
+        return output.flatten(1, 2), scores.logsumexp(-1).flatten(1)
