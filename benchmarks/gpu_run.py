@@ -21,7 +21,7 @@ from draftsmith.ops.device import default_device
 
 STEPS, PACKS, DISTINCT_TOKENS = 12, 8, 64
 # These warn when a run steps down to a slower path, or when its planner fails.
-FAULT_LOGGERS = ("draftsmith.run.preflight", "draftsmith.features.local", "draftsmith.run.memory_check")
+FAULT_LOGGERS = ("draftsmith.run.preflight", "draftsmith.target.prefill", "draftsmith.run.memory_check")
 
 
 class GroupOfOne(Group):

@@ -64,7 +64,7 @@ def check_target(folder: Path, shape: str, workload: str) -> None:
     model = workloads.random_target(info)
     plain = copy.deepcopy(model).float().model
     plain.config._attn_implementation = "eager"
-    with logged_warnings("draftsmith.features.local") as problems:
+    with logged_warnings("draftsmith.target.prefill") as problems:
         source = LocalSource(Target(info, model), CaptureSpec(info, layers))
     random, errors = np.random.default_rng(0), []
     for _ in range(3):  # each has other lengths
@@ -80,7 +80,7 @@ def check_target(folder: Path, shape: str, workload: str) -> None:
     error = torch.stack(errors).max().item()
     if not error <= MAX_TARGET_ERROR:
         problems.append("The states are wrong.")
-    if not source.can_pack:
+    if not source.prefill.can_pack:
         problems.append("The documents did not share a pass.")
     if IS_GPU and not compiled_graphs():
         problems.append("The layers were not compiled.")

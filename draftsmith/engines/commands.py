@@ -90,6 +90,7 @@ def engine_command(recipe: Recipe, spec: CaptureSpec, longest: int, host: str, p
             "target": recipe.target.model_dump(mode="json") | {"dtype": dtype},
             "engine": section.model_dump(include=SERVER_KEYS),
             "aux_layers": spec.aux_layers,
+            "compile": recipe.train.compile,
         }
         return [*command, "-m", "draftsmith.engines.transformers.server", json.dumps(told), host, str(port)]
     flags = _vllm_flags if section.backend == "vllm" else _sglang_flags

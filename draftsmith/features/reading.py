@@ -17,23 +17,23 @@ from draftsmith.data.pack import Pack
 from draftsmith.features.source import HiddenStates, StatesRequest
 from draftsmith.transport.record import Layout
 
-_spare_memory: dict[int, SimpleQueue[mmap.mmap]] = {}  # by the power of two of its size
+_spare_memory: dict[int, SimpleQueue[mmap.mmap]] = {}  # a pool of free blocks, by the log2 of their size
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of one document."""
 
     document: int
     row: int  # the first, within the document
     size: int
-    place: int  # of the first, among the rows asked for
+    destination: int  # the index of the first among the rows asked for
 
 
-def find_runs(pack: Pack, rows: np.ndarray) -> list[Run]:
+def find_ranges(pack: Pack, rows: np.ndarray) -> list[RowRange]:
     documents = pack.documents[rows]
-    places = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(documents, prepend=-1) != 0))
-    firsts, sizes = rows[places] - pack.starts[documents[places]], np.diff(places, append=len(rows))
-    return [Run(*run) for run in np.stack([documents[places], firsts, sizes, places], 1).tolist()]
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(documents, prepend=-1) != 0))
+    fields = [documents[starts], pack.positions[rows[starts]], np.diff(starts, append=len(rows)), starts]
+    return [RowRange(*row) for row in np.stack(fields, 1).tolist()]
 
 
 def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -63,9 +63,9 @@ def gather_slots(
 ) -> Tensor:
     """[rows, slots, ...], where each slot has its own tensor for each document."""
     gathered = _host_tensor((len(rows), len(slots), *slots[0][0].shape[1:]), slots[0][0].dtype, device)
-    for document, row, size, place in find_runs(pack, rows):
+    for document, row, size, start in find_ranges(pack, rows):
         for slot, documents in enumerate(slots):
-            gathered[place : place + size, slot] = documents[document][row : row + size]
+            gathered[start : start + size, slot] = documents[document][row : row + size]
     return gathered.to(device, non_blocking=True)
 
 
@@ -81,21 +81,23 @@ def read_mapped(
 def read_ranges(
     layout: Layout,
     request: StatesRequest,
-    fill: Callable[[int, list[Run]], None],
+    fill: Callable[[int, list[RowRange]], None],
     buffer: Tensor,
     device: torch.device,
 ) -> HiddenStates:
-    """`fill(slot, runs)` brings those rows of one slot into the buffer, each run to its place."""
+    """`fill(slot, ranges)` brings those rows of one slot into the buffer, each range to its destination."""
 
     def read(rows: np.ndarray, slots: range) -> Tensor:
-        runs = find_runs(request.pack, rows)
+        ranges = find_ranges(request.pack, rows)
         shape = (len(rows), len(slots), layout.hidden_size)
         if device.type == "cuda":
             states = torch.empty(shape, dtype=layout.dtype, device=device)
         else:
             states = _host_tensor(shape, layout.dtype, device)
-        for index, slot in enumerate(slots if runs else ()):
-            fill(slot, runs)
+        if not ranges:
+            return states.flatten(1)
+        for index, slot in enumerate(slots):
+            fill(slot, ranges)
             states[:, index] = layout.decode(buffer[: len(rows) * layout.row_bytes].view(len(rows), -1))
             if device.type == "cuda":  # the buffer is about to be filled again
                 torch.cuda.current_stream(device).synchronize()
@@ -117,11 +119,11 @@ class Prefetcher:
         future = self._pool.submit(self._run, read)
 
         def wait() -> HiddenStates:
-            features = future.result()
-            for states in (features.aux, features.final):
-                if states is not None and states.is_cuda:
-                    states.record_stream(torch.cuda.current_stream(states.device))
-            return features
+            states = future.result()
+            for part in (states.aux, states.final):
+                if part is not None and part.is_cuda:
+                    part.record_stream(torch.cuda.current_stream(part.device))
+            return states
 
         return wait
 
@@ -130,9 +132,9 @@ class Prefetcher:
             return read()
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
-            features = read()
+            states = read()
         self._stream.synchronize()
-        return features
+        return states
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

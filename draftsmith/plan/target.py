@@ -17,12 +17,12 @@ from transformers.initialization import no_tie_weights
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from draftsmith.errors import UserError
-from draftsmith.features.local import CPU_ROWS
 from draftsmith.plan.tracing import META, Ledger, Rehearsal
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.hub_kernels import is_dequantised
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader
 from draftsmith.target.packed_attention import packing
+from draftsmith.target.prefill import CPU_ROWS
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,13 @@
 """The name by which an engine picks its class for a target."""
 
 import json
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 
 from draftsmith.target.info import TargetInfo
+from draftsmith.target.weight_files import find_config
 
 
 def target_architecture(target: TargetInfo) -> str:
@@ -29,8 +29,7 @@ def names_its_architecture(target: TargetInfo) -> bool:
 
 def _outer_config(target: TargetInfo) -> dict[str, Any]:
     """Engines go by a multimodal wrapper, which `target.config` has lost. This never asks the Hub."""
-    try:
-        file = cached_file(target.name, "config.json", local_files_only=True)
-        return json.loads(Path(str(file)).read_bytes())
-    except (OSError, ValueError):  # a target that has moved since it was read must not stop an export
-        return target.config.to_dict()
+    with suppress(OSError, ValueError):  # a target that has moved since it was read must not stop an export
+        if file := find_config(target.name):
+            return json.loads(file.read_bytes())
+    return target.config.to_dict()

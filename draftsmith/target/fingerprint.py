@@ -70,7 +70,7 @@ ROTARY_SETTINGS = {
     "long_factor": None,
 }
 
-_known: dict[tuple, str] = {}
+_known: dict[tuple, str] = {}  # by the target's name and the state of its files
 
 
 def fingerprint_target(section: TargetSection) -> str:
@@ -97,13 +97,20 @@ def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
     """Of every byte, with the names, shapes and dtypes."""
 
     def digest(name: str) -> bytes:
-        tensor = tensors[name]
-        return _digest(
-            [f"{name} {list(tensor.shape)} {tensor.dtype}".encode(), tensor_bytes(tensor)]
-        ).encode()
+        heading = f"{name} {list(tensors[name].shape)} {tensors[name].dtype}"
+        return _digest([heading.encode(), tensor_bytes(tensors[name])]).encode()
 
     with ThreadPoolExecutor(THREADS) as pool:
         return _digest(pool.map(digest, sorted(tensors)))
+
+
+def version_1_fingerprint(files: WeightFiles, config: Any, embedding: str, prefix: str) -> str:
+    """Of the rotary settings, and the first row of the embedding and of the outer layers' matrices."""
+    outer = re.compile(rf"{re.escape(prefix)}\w+\.(0|{config.num_hidden_layers - 1})\.(?!.*experts\.)")
+    tensors = files.read_tensors([embedding, *sorted(filter(outer.match, files.shard_of))])
+    rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True)
+    first_rows = [tensor_bytes(tensor[:1]) for tensor in tensors.values() if tensor.dim() > 1]
+    return _digest([rotary.encode(), *first_rows])
 
 
 def _compute(files: WeightFiles) -> str:
@@ -158,18 +165,11 @@ def _sample_hub_weights(files: WeightFiles, vocab_size: int) -> str:
 def _sample_weights(files: WeightFiles, vocab_size: int) -> str:
     # A set, so that it does not matter whether a tied head is stored too.
     digests: set[str] = set()
-    entry = file = files.entry()
-    try:
-        with ThreadPoolExecutor(THREADS) as pool:
-            for file in files.shards(entry):
-                with files.open(file) as tensors:
-                    shares = [tensors[first::THREADS] for first in range(THREADS)]
-                    digests.update(*pool.map(partial(_sample_tensors, vocab_size=vocab_size), shares))
-    except Exception as error:  # a broken file or download raises the errors of whichever library read it
-        raise UserError(
-            f"Cannot read {file} of the target '{files.model}'. Give a complete checkpoint, or for a Hub id "
-            f"run once with the Hub in reach.\n{type(error).__name__}: {error}"
-        ) from None
+    with ThreadPoolExecutor(THREADS) as pool:
+        for shard in files.shards():
+            with files.reading(shard), files.byte_ranges(shard) as tensors:
+                shares = [tensors[first::THREADS] for first in range(THREADS)]
+                digests.update(*pool.map(partial(_sample_tensors, vocab_size=vocab_size), shares))
     return _digest(each.encode() for each in sorted(digests))
 
 

@@ -19,13 +19,14 @@ from draftsmith.target.hub_kernels import avoid_hub_kernels
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
 from draftsmith.target.kv_cache import KVCache
 from draftsmith.target.packed_attention import MASKED, without_cudnn
-from draftsmith.target.teacher import Teacher, fit_teacher, median_error, quantised_error
+from draftsmith.target.teacher import fit_teacher, is_quantised, median_error, quantised_error, shape_error
+from draftsmith.wording import count
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
 class _Captured(Exception):
-    """Leaves the forward pass once the last wanted state is in hand."""
+    """Leaves the forward pass once the last wanted hidden state has been captured."""
 
 
 class Target:
@@ -47,13 +48,18 @@ class Target:
         own_logits = model(input_ids=tokens, use_cache=False).logits
         if is_swappable:
             self.decoder.config._attn_implementation = MASKED
-        self.teacher = _find_teacher(self, self.run(tokens)[1], own_logits)
+        tables = {"embedding": model.get_input_embeddings(), "head": model.get_output_embeddings()}
+        for name, module in tables.items():
+            weight = getattr(module, "weight", None)
+            if type(weight) is not nn.Parameter or is_quantised(weight):
+                raise quantised_error(info, name)
+        self.teacher = fit_teacher(info, model, self.run(tokens)[1], own_logits)
         if self.device.type == "cpu":
             tune_for_cpu(model)
 
-    def probe_tokens(self, count: int) -> Tensor:
+    def probe_tokens(self, length: int) -> Tensor:
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(min(self.info.vocab_size, 1000), (count,), generator=generator).to(self.device)
+        return torch.randint(min(self.info.vocab_size, 1000), (length,), generator=generator).to(self.device)
 
     @property
     def has_our_attention(self) -> bool:
@@ -133,27 +139,16 @@ def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> An
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load '{section.model}' as a causal language model.\n{error}") from None
-    for key, stored, expected in sorted(report["mismatched_keys"]):
-        raise UserError(
-            f"{key} of '{section.model}' is {list(stored)}, but its config says {list(expected)}."
-        )
+    if report["mismatched_keys"]:
+        raise shape_error(info, *min(report["mismatched_keys"]))
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"The target '{section.model}' lacks {len(missing)} weights, such as {missing[0]}. "
+            f"The target '{section.model}' lacks {count(len(missing), 'weight')}, such as {missing[0]}. "
             "Give a complete checkpoint of a causal language model."
         )
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in tables)
     # Scales that transformers left unread mean that it has cast quantised codes as plain numbers.
     if unread := [key for key in report["unexpected_keys"] if key.startswith(prefixes) and "scale" in key]:
         raise quantised_error(info, unread[0])
     return model
-
-
-def _find_teacher(target: Target, final: Tensor, own_logits: Tensor) -> Teacher:
-    embedding, head = target.model.get_input_embeddings(), target.model.get_output_embeddings()
-    for name, module in (("embedding", embedding), ("head", head)):
-        weight = getattr(module, "weight", None)
-        if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
-            raise quantised_error(target.info, name)
-    return fit_teacher(target.info, target.model, final, own_logits)

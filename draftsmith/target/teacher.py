@@ -1,5 +1,6 @@
-"""The two ends of the target that a draft borrows: its embedding and its head."""
+"""The target's embedding and head, which a draft shares, and the logits that it learns from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +16,8 @@ SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_mul
 
 @dataclass(frozen=True)
 class Teacher:
-    embedding: Tensor  # [vocab, width], the raw table, as the engines share it
-    head: Tensor  # [vocab, width]
+    embedding: Tensor  # [vocab, hidden size], the raw table, as the engines share it
+    head: Tensor  # [vocab, hidden size]
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
@@ -58,6 +59,14 @@ def median_error(ours: Tensor, theirs: Tensor) -> float:
     """Relative, of the median row, since rounding alone may send a token to another expert."""
     ours, theirs = ours.float(), theirs.float()
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
+
+
+def is_quantised(weight: Tensor) -> bool:
+    return not weight.is_floating_point() or weight.element_size() < 2
+
+
+def shape_error(info: TargetInfo, name: str, stored: Sequence[int], expected: Sequence[int]) -> UserError:
+    return UserError(f"{name} of '{info.name}' is {list(stored)}, but its config says {list(expected)}.")
 
 
 def quantised_error(info: TargetInfo, part: str) -> UserError:

@@ -1,11 +1,13 @@
-"""A checkpoint's tensors as ranges of bytes, in a folder or on the Hub, without loading or fetching it."""
+"""The target's files, in a folder or on the Hub. Of a model on the Hub, only what is read is downloaded."""
 
 import json
 import os
+import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +15,7 @@ from urllib.parse import urlsplit
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file, has_file
 
@@ -27,11 +30,13 @@ ENTRY_FILES = (
 )
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
-Read = Callable[[int, int], bytes]  # from an offset, so many bytes
+Read = Callable[[int, int], bytes]  # takes an offset and a size
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor as a range of bytes, which can be sampled without loading or downloading its file."""
+
     name: str
     shape: tuple[int, ...]
     start: int
@@ -89,13 +94,55 @@ class WeightFiles:
             "reached from here. Give a complete checkpoint."
         )
 
-    def shards(self, entry: str) -> list[str]:
-        if not entry.endswith(".index.json"):
-            return [entry]
-        return sorted(set(json.loads(self.fetch(entry).read_bytes())["weight_map"].values()))
+    @contextmanager
+    def reading(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a broken file or download raises the errors of whichever library read it
+            raise UserError(
+                f"Cannot read {file} of the target '{self.model}'. Give a complete checkpoint, or for a Hub "
+                f"id run once with the Hub in reach.\n{type(error).__name__}: {error}"
+            ) from None
+
+    def _weight_map(self, index: str) -> dict[str, str]:
+        with self.reading(index):
+            return dict(json.loads(self.fetch(index).read_bytes())["weight_map"])
+
+    def shards(self) -> list[str]:
+        entry = self.entry()
+        return sorted(set(self._weight_map(entry).values())) if entry.endswith(".json") else [entry]
+
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """The safetensors file that holds each tensor."""
+        if ".safetensors" not in (entry := self.entry()):
+            raise UserError(f"Engines and caches need '{self.model}' as safetensors. Convert its {entry}.")
+        if entry.endswith(".json"):
+            return self._weight_map(entry)
+        with self.reading(entry):
+            return dict.fromkeys(safe_open(self.fetch(entry), "pt").keys(), entry)
+
+    def matches(self, suffix: str) -> list[str]:
+        """Tensors' names that end so, except in numbered modules: extra prediction layers may hold copies."""
+        names = (name for name in self.shard_of if f".{name}".endswith(f".{suffix}"))
+        return [name for name in names if not re.search(r"\.\d+\.|^mtp\.", name)]
+
+    def find(self, suffix: str) -> str:
+        if not (names := self.matches(suffix)):
+            raise UserError(f"The target '{self.model}' lacks {suffix}. Give a complete checkpoint.")
+        return min(names, key=len)
+
+    def read_tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
+        opened, tensors = {}, {}
+        for name in names:
+            with self.reading(shard := self.shard_of[name]):
+                if shard not in opened:
+                    opened[shard] = safe_open(self.fetch(shard), "pt")
+                tensors[name] = opened[shard].get_tensor(name)
+        return tensors
 
     @contextmanager
-    def open(self, shard: str) -> Iterator[list[StoredTensor]]:
+    def byte_ranges(self, shard: str) -> Iterator[list[StoredTensor]]:
         path = self.folder / shard
         if not shard.endswith(".safetensors"):
             yield _list_pickled(self.fetch(shard))

@@ -68,8 +68,8 @@ def test_weights_in_blocks_of_fp8_are_scaled(tmp_path):
 def tap_another_layer(shift):
     start = stage.Stage.__init__
 
-    def shifted(self, target, section, spec):
-        start(self, target, section, spec)
+    def shifted(self, target, section, spec, compile_):
+        start(self, target, section, spec, compile_)
         self.tapped[1] = self.layers[spec.aux_layers[1] + shift]
 
     stage.Stage.__init__ = shifted

@@ -109,7 +109,7 @@ def run_rank(rank, size, recipe, spec, stores, master, tickets, plugged):
     host = nodes.become_node(rank, plugged) if plugged else "127.0.0.1"
     torch.cuda.is_available = lambda: False  # the ranks stay on the processor
     with as_rank(rank, size, recipe.output_dir / "rendezvous"):
-        stage, ticket = Stage(recipe.target, recipe.engine, spec), tickets.get()
+        stage, ticket = Stage(recipe.target, recipe.engine, spec, False), tickets.get()
         documents = [tokens.tolist() for tokens in stores["whole"].pack.split()]
         if not stage.is_writer:
             stage.capture(documents, None)

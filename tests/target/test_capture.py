@@ -10,12 +10,11 @@ from transformers.utils.logging import enable_progress_bar
 
 from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
-from draftsmith.features import local
 from draftsmith.features.local import LocalSource
 from draftsmith.features.source import StatesRequest
 from draftsmith.ops.flash import torch_flash
 from draftsmith.recipe.schema import TargetSection
-from draftsmith.target import packed_attention
+from draftsmith.target import packed_attention, prefill
 from draftsmith.target.info import CaptureSpec, read_target
 from draftsmith.target.model import Target, load_target
 from draftsmith.target.teacher import median_error
@@ -37,11 +36,11 @@ def capture(target, documents, aux_layers=(1, 3, 5), with_final=True, source=Non
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_states_and_teacher_equal_transformers_on_each_document(family, monkeypatch):
     monkeypatch.setattr(packed_attention, "MAX_QUERIES", 16)
-    monkeypatch.setattr(local, "CPU_ROWS", 64)
+    monkeypatch.setattr(prefill, "CPU_ROWS", 64)
     target, reference = load_family(family)
     documents = [random_prompt(length) for length in (5, 40, 1, 70, 9)]
     source, features = capture(target, documents)
-    assert source.can_pack == (family != "qwen3_5")
+    assert source.prefill.can_pack == (family != "qwen3_5")
     outputs = [reference(torch.tensor([document]), output_hidden_states=True) for document in documents]
     aux = torch.cat([torch.cat([o.hidden_states[b][0] for b in (1, 3, 5)], -1) for o in outputs])
     logits = torch.cat([output.logits[0] for output in outputs])
@@ -66,7 +65,7 @@ def test_one_flash_call_a_layer_equals_each_document_by_itself(family, monkeypat
 def graphs(monkeypatch):
     """Those that are compiled. They run as traced, with no code generated."""
     traced = []
-    monkeypatch.setattr(local, "COMPILED_ROWS", 32)
+    monkeypatch.setattr(prefill, "COMPILED_ROWS", 32)
     backend = lambda graph, _: traced.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     yield traced
@@ -78,7 +77,7 @@ def graphs(monkeypatch):
 def test_compiled_layers_equal_the_models_own_and_compile_once(family, count, graphs):
     target, _ = load_family(family)
     source = LocalSource(target, CaptureSpec(target.info, ()))
-    source.compile()
+    source.prefill.compile()
     assert len(graphs) == count
     for lengths, source.aux_layers, with_final in [((5, 40, 1), (1, 3, 5), True), ((19,), (2, 4), False)]:
         documents = [random_prompt(length) for length in lengths]
@@ -102,7 +101,7 @@ def test_layers_that_do_not_compile_or_then_differ_run_as_they_are(fault, tiny_t
         del layer.mlp.act_fn
         layer.mlp.act_fn = fault
     source, expected = capture(target, [random_prompt(9)])
-    source.compile()
+    source.prefill.compile()
     assert "run uncompiled" in caplog.text
     assert torch.equal(capture(target, [random_prompt(9)], source=source)[1].final, expected.final)
 
@@ -110,12 +109,12 @@ def test_layers_that_do_not_compile_or_then_differ_run_as_they_are(fault, tiny_t
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiled_bfloat16_capture_on_a_gpu_is_close_to_float32(family, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(local, "states_agree", lambda *_: True)  # random experts magnify rounding
+    monkeypatch.setattr(prefill, "states_agree", lambda *_: True)  # random experts magnify rounding
     section = TargetSection(model=save_family(family, tmp_path), dtype="bfloat16")
     target, documents = load_target(section, "cuda"), [random_prompt(length) for length in (5, 140, 1, 70)]
     source = LocalSource(target, CaptureSpec(target.info, (1,)))
-    if source.can_pack:
-        source.compile()
+    if source.prefill.can_pack:
+        source.prefill.compile()
     _, features = capture(target, documents, source=source)
     _, exact = capture(load_family(family)[0], documents, (1,))
     assert "run uncompiled" not in caplog.text and median_error(features.aux.cpu(), exact.aux) < 0.05
@@ -138,7 +137,7 @@ def test_without_a_teacher_later_layers_and_the_head_never_run():
     finally:
         for hook in hooks:
             hook.remove()
-    assert source.can_pack and short.final is None and torch.equal(short.aux, whole.aux)
+    assert source.prefill.can_pack and short.final is None and torch.equal(short.aux, whole.aux)
     assert not short.aux.is_inference() and not short.aux.requires_grad
 
 
@@ -147,7 +146,7 @@ def test_a_model_with_attention_of_its_own_is_captured_one_document_at_a_time(tm
     target = load_target(TargetSection(model=folder), "cpu")
     source, features = capture(target, [random_prompt(4), random_prompt(9)])
     own = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([random_prompt(9)])).logits[0]
-    assert not source.can_pack
+    assert not source.prefill.can_pack
     assert_close(target.teacher.logits(features.final[4:]), own, atol=1e-4, rtol=1e-4)
 
 
@@ -155,7 +154,7 @@ def test_bfloat16_is_packed_and_close_to_float32(tiny_target):
     documents = [random_prompt(30), random_prompt(11)]
     sections = [TargetSection(model=tiny_target, dtype=dtype) for dtype in ("float32", "bfloat16")]
     (_, exact), (source, rounded) = (capture(load_target(section, "cpu"), documents) for section in sections)
-    assert source.can_pack and rounded.aux.dtype == torch.bfloat16
+    assert source.prefill.can_pack and rounded.aux.dtype == torch.bfloat16
     assert (rounded.final - exact.final).norm() < 0.1 * exact.final.norm()
 
 

@@ -1,7 +1,7 @@
-"""The `transformers` engine: a capture server on any number of ranks, asked as vLLM is.
+"""The `transformers` engine: a capture server on any number of ranks, with the same HTTP API as vLLM.
 
-The first rank takes requests and queues them for every rank in the launcher's store, where an idle server
-runs into no collective's time limit. A stage goes on to the next request while later stages finish this one.
+The first rank takes requests and queues them for every rank in the launcher's store, where waiting has no
+collective's timeout. A stage goes on to the next request while later stages finish this one.
 """
 
 import json
@@ -16,7 +16,7 @@ from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -43,30 +43,31 @@ TICKET_TYPES = {
 
 
 def serve(
-    target: TargetSection, section: EngineSection, spec: CaptureSpec, settings: Settings, host: str, port: int
+    target: TargetSection,
+    section: EngineSection,
+    spec: CaptureSpec,
+    settings: Settings,
+    host: str,
+    port: int,
+    compile_: Literal["auto"] | bool = "auto",
 ) -> None:
     """Runs until the process is ended, or the master has gone."""
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     store, rank, size = (dist.HashStore(), 0, 1) if is_alone else next(dist.rendezvous("env://"))
-    backend, timeout = (
-        "nccl" if torch.cuda.is_available() else "gloo",
-        timedelta(seconds=section.timeout),
-    )
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    timeout = timedelta(seconds=section.timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    stage = Stage(target, section, spec)
+    stage = Stage(target, section, spec, compile_)
     writer = RecordWriter(settings, stage.layout) if stage.is_writer else None
     queues = _connect(store)
     if rank == 0:
         rows = settings.staging_bytes // stage.layout.token_bytes
         server = _Server((host, port), store, settings.longest, rows, spec.target.vocab_size)
-        # Daemons, so that none keeps alive an engine whose model has failed.
-        for work in (
-            server.serve_forever,
-            server.pass_answers,
-            partial(server.end_with, settings.link.master),
-        ):
+        # Daemon threads, so that the process ends if the model fails.
+        watch_master = partial(server.end_with, settings.link.master)
+        for work in (server.serve_forever, server.pass_answers, watch_master):
             threading.Thread(target=work, daemon=True).start()
         logger.info("Serving hidden states at http://%s:%d", host, port)
     while True:
@@ -161,12 +162,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(json.dumps(body).encode())
 
 
-def main(told_json: str, host: str, port: str) -> None:
-    told = json.loads(told_json)
-    target, section = TargetSection(**told["target"]), EngineSection(**told["engine"])
+def main(options_json: str, host: str, port: str) -> None:
+    options = json.loads(options_json)
+    target, section = TargetSection(**options["target"]), EngineSection(**options["engine"])
     try:
-        spec = CaptureSpec(read_target(target), tuple(told["aux_layers"]))
-        serve(target, section, spec, Settings.from_environment(), host, int(port))
+        spec = CaptureSpec(read_target(target), tuple(options["aux_layers"]))
+        serve(target, section, spec, Settings.from_environment(), host, int(port), options["compile"])
     except UserError as error:
         sys.exit(f"Error: {error}")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,17 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.distributed import DistributedConfig, mixin
 
-from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
-from draftsmith.features.local import LocalSource
-from draftsmith.features.source import StatesRequest
-from draftsmith.ops.device import default_device
+from draftsmith.ops.device import default_device, to_device
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.info import CaptureSpec, TargetInfo, find_decoder
 from draftsmith.target.model import Target, load_model
 from draftsmith.target.packed_attention import MASKED
+from draftsmith.target.prefill import Prefill
 
-# (documents, first slot, states [rows of all the documents, slots, width])
+# (documents, first slot, hidden states [rows of all the documents, slots, hidden size])
 Write = Callable[[list[list[int]], int, Tensor], None]
 
 
@@ -36,8 +34,8 @@ class _Part(Target):
     """The layers of other stages are identities. There is no teacher, since the head may be elsewhere."""
 
     def __init__(self, info: TargetInfo, model: Any, is_first: bool) -> None:
-        self.info, self.model, self.device = info, model.eval().requires_grad_(False), default_device()
-        self.teacher = None  # type: ignore[assignment]
+        self.info, self.device = info, default_device()
+        self.model = model.eval().requires_grad_(False)
         if not is_first:
             table = torch.randn(64, info.hidden_size, generator=torch.Generator().manual_seed(0))
             model.set_input_embeddings(_StandInEmbedding.from_pretrained(table.to(self.device, info.dtype)))
@@ -49,12 +47,16 @@ class _Part(Target):
 class Stage:
     """Ranks are laid out as pipeline x tensor. All must be given the same documents in the same order."""
 
-    def __init__(self, target: TargetSection, section: EngineSection, spec: CaptureSpec) -> None:
+    def __init__(
+        self,
+        target: TargetSection,
+        section: EngineSection,
+        spec: CaptureSpec,
+        compile_: Literal["auto"] | bool,
+    ) -> None:
         self.layout, self.rank, self.stride = spec.layout(), dist.get_rank(), section.tensor_parallel
-        self.is_first, self.is_last = (
-            self.rank < self.stride,
-            self.rank >= dist.get_world_size() - self.stride,
-        )
+        self.is_first = self.rank < self.stride
+        self.is_last = self.rank >= dist.get_world_size() - self.stride
         self.is_writer = self.rank % self.stride == 0  # tensor-parallel ranks all hold the same states
         self.part = _Part(spec.target, _load(target, section, spec.target), self.is_first)
         layers = self.part.layers[: spec.target.layers]
@@ -62,16 +64,16 @@ class Stage:
         self.layers = [layers[index] for index in own]
         self.first_slot = self.layout.first_slot(own[0])
         self.tapped = [layers[boundary] for boundary in spec.aux_layers if boundary in own]
-        self.runner = LocalSource(self.part, CaptureSpec(spec.target, ()))
-        can_pack = torch.tensor(int(self.runner.can_pack), device=self.part.device)
+        self.prefill = Prefill(self.part, compile_)
+        can_pack = torch.tensor(int(self.prefill.can_pack), device=self.part.device)
         dist.all_reduce(can_pack, dist.ReduceOp.MIN)
-        self.runner.can_pack = bool(can_pack)
+        self.prefill.can_pack = bool(can_pack)
 
     @torch.no_grad()
     def capture(self, documents: list[list[int]], write: Write | None) -> list[int]:
-        """A writer is given each state as it is produced. The last stage returns the next tokens."""
+        """A writer is given each hidden state as it is produced. The last stage returns the next tokens."""
         waiting, last_states = iter(documents), []
-        for lengths in self.runner.passes([len(tokens) for tokens in documents]):
+        for lengths in self.prefill.passes([len(tokens) for tokens in documents]):
             together = [next(waiting) for _ in lengths]
             final = self._run(together, partial(write, together) if write else lambda *_: None)
             last_states.append(final[np.cumsum(lengths) - 1])
@@ -91,7 +93,7 @@ class Stage:
         def send(layer: nn.Module, args: tuple, output: Tensor) -> None:
             dist.send(output.contiguous(), self.rank + self.stride)
 
-        arrays = [np.array(tokens) for tokens in documents]
+        tokens = to_device(np.concatenate(documents), self.part.device)
         with ExitStack() as hooks:
             if not self.is_first:
                 hooks.enter_context(self.layers[0].register_forward_pre_hook(receive, with_kwargs=True))
@@ -99,10 +101,7 @@ class Stage:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(tap, local), with_kwargs=True))
             if not self.is_last:
                 hooks.enter_context(self.layers[-1].register_forward_hook(send))
-            final = self.runner.request(
-                StatesRequest.whole(Pack.of(range(len(arrays)), arrays, arrays))
-            )().final
-        assert final is not None
+            final = self.prefill.final_states(tokens, list(map(len, documents)))
         if self.is_last:
             write(self.first_slot + len(self.tapped), final[:, None])
         return final
@@ -128,9 +127,13 @@ def splitting(section: EngineSection, info: TargetInfo) -> Iterator[DistributedC
     # Without a plan, layers may hand each other more than the hidden state.
     if pipeline > 1 and (pipeline > info.layers or not info.config.base_model_pp_plan):
         raise UserError(f"'{info.name}' cannot be split into {pipeline} stages. Use engine.tensor_parallel.")
-    sizes: dict[str, Any] = {"tp_size": tensor} | ({"pp_size": pipeline} if pipeline > 1 else {})
+    sizes: dict[str, Any] = {"tp_size": tensor}
+    if pipeline > 1:
+        sizes["pp_size"] = pipeline
     if section.expert_parallel:
-        sizes |= {"ep_size": tensor} | ({} if info.config.base_model_tp_plan else {"tp_plan": {}})
+        sizes["ep_size"] = tensor
+        if not info.config.base_model_tp_plan:
+            sizes["tp_plan"] = {}
     try:
         with _sharding_only_own_layers() if min(tensor, pipeline) > 1 else nullcontext():
             yield DistributedConfig(**sizes)

@@ -15,7 +15,7 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.data.peers import PeerCache
 from draftsmith.errors import UserError
 from draftsmith.features.cache import shards
-from draftsmith.features.reading import Prefetcher, Run, find_runs, gather, read_mapped, read_ranges
+from draftsmith.features.reading import Prefetcher, RowRange, find_ranges, gather, read_mapped, read_ranges
 from draftsmith.features.sizes import pack_rows
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
@@ -55,7 +55,7 @@ class CacheSource(_Prefetching):
     def read(self, request: StatesRequest) -> HiddenStates:
         places, final_slot = self.places[request.pack.samples], self.layout.final_slot
         for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
-            for document, runs in groupby(find_runs(request.pack, rows), lambda run: run.document):
+            for document, runs in groupby(find_ranges(request.pack, rows), lambda run: run.document):
                 is_large = request.pack.lengths[document] * self.layout.token_bytes >= LARGE_RECORD
                 if request.readers > 1 or not is_large:
                     self.files.announce(places[document], slots, list(runs))
@@ -84,11 +84,11 @@ class GpuDirectSource(CacheSource):
     def read(self, request: StatesRequest) -> HiddenStates:
         places, row_bytes = self.places[request.pack.samples].tolist(), self.layout.row_bytes
 
-        def fill(slot: int, runs: list[Run]) -> None:
+        def fill(slot: int, runs: list[RowRange]) -> None:
             for run in runs:
                 shard, offset, rows = places[run.document]
                 part = self._buffer.untyped_storage()[
-                    run.place * row_bytes : (run.place + run.size) * row_bytes
+                    run.destination * row_bytes : (run.destination + run.size) * row_bytes
                 ]
                 self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, run.row))
 

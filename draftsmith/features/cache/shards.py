@@ -26,7 +26,7 @@ from draftsmith.atomic import replacing, write_whole
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
-from draftsmith.features.reading import Run
+from draftsmith.features.reading import RowRange
 from draftsmith.features.source import HiddenStates
 from draftsmith.transport.record import Layout, prefix_names, record_name
 
@@ -187,7 +187,7 @@ class CacheFiles:
         shard, offset, rows = place.item()
         return self.layout.view(self._map(shard)[offset:], rows)
 
-    def announce(self, place: np.void, slots: Iterable[int], runs: list[Run]) -> None:
+    def announce(self, place: np.void, slots: Iterable[int], runs: list[RowRange]) -> None:
         """Have the kernel start on just these rows. Left to page faults, it would read their neighbours."""
         shard, offset, rows = place.item()
         with self.shards[shard].open("rb", buffering=0) as file:

@@ -22,11 +22,11 @@ from draftsmith.data.pack import Pack
 from draftsmith.distributed.rank_store import RankStore
 from draftsmith.engines.capture_client import Replica, Replicas, is_ready
 from draftsmith.errors import UserError
-from draftsmith.features.reading import Prefetcher, Run, gather, gather_slots, read_ranges
+from draftsmith.features.reading import Prefetcher, RowRange, gather, gather_slots, read_ranges
 from draftsmith.features.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.features.source import HiddenStates, StatesRequest
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
-from draftsmith.transport.record import Layout, record_name
+from draftsmith.transport.record import Layout
 from draftsmith.transport.store import Lost, Store, object_key
 from draftsmith.transport.writer import make_ticket
 
@@ -126,7 +126,7 @@ class StreamSource:
         `check`, if given, is called with the engine's description of itself.
         """
         key, is_probe = f"draftsmith/{uuid.uuid4().hex}", check is not None
-        documents = {record_name(tokens): tokens.tolist() for tokens in pack.split()}
+        documents = dict(zip(pack.names.tolist(), (tokens.tolist() for tokens in pack.split()), strict=True))
         slots = range(self.layout.final_slot + with_final)
         objects = [object_key(key, name, slot) for name in documents for slot in slots]
         objects += [f"{key}/description"] * is_probe
@@ -166,7 +166,7 @@ class StreamSource:
             )
 
     def read(self, key: str, request: StatesRequest) -> HiddenStates:
-        names = [record_name(tokens) for tokens in request.pack.split()]
+        names = request.pack.names.tolist()
         slots = range(self.layout.final_slot + bool(len(request.final_rows)))
         keys = [[object_key(key, name, slot) for name in names] for slot in slots]
         may_copy = not request.reader and not self._reads_into_gpu
@@ -191,10 +191,10 @@ class StreamSource:
     def _read_ranges(self, keys: list[list[str]], request: StatesRequest) -> HiddenStates:
         row_bytes, buffer = self.layout.row_bytes, self._buffers.get()
 
-        def fill(slot: int, runs: list[Run]) -> None:
+        def fill(slot: int, runs: list[RowRange]) -> None:
             ranges: dict[str, list[tuple[int, int, int]]] = {}
             for run in runs:
-                part = (run.place * row_bytes, run.row * row_bytes, run.size * row_bytes)
+                part = (run.destination * row_bytes, run.row * row_bytes, run.size * row_bytes)
                 ranges.setdefault(keys[slot][run.document], []).append(part)
             self.store.read(buffer, ranges)
 

@@ -1,6 +1,5 @@
 """The target's first layers, run on the CPU by plain transformers, to compare an engine's states with."""
 
-import json
 import logging
 import sys
 from copy import deepcopy
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils.logging import disable_progress_bar
 
@@ -99,15 +97,10 @@ def _load_part(info: TargetInfo, decoder: Any, layers: nn.ModuleList, depth: int
 
 def _read(files: WeightFiles, table: str, wanted: tuple[str, ...]) -> dict[str, Tensor]:
     """The tensors whose names within the decoder start so. Only their shards are downloaded."""
-    entry = files.entry()
-    if entry.endswith(".json"):
-        shards = json.loads(files.fetch(entry).read_bytes())["weight_map"]
-    else:
-        shards = dict.fromkeys(safe_open(files.fetch(entry), "pt").keys(), entry)
-    prefix = min((key for key in shards if key.endswith(table)), key=len).removesuffix(table)
-    keys = [key for key in shards if key.startswith(tuple(prefix + start for start in wanted))]
-    opened = {shard: safe_open(files.fetch(shard), "pt") for shard in {shards[key] for key in keys}}
-    return {key.removeprefix(prefix): opened[shards[key]].get_tensor(key) for key in keys}
+    prefix = files.find(table).removesuffix(table)
+    starts = tuple(prefix + start for start in wanted)
+    tensors = files.read_tensors(name for name in files.shard_of if name.startswith(starts))
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 
 def _dequantise(stored: dict[str, Tensor], block: tuple[int, int], dtype: torch.dtype) -> dict[str, Tensor]:
