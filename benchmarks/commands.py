@@ -33,6 +33,7 @@ from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.model import load_target
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.job import describe
@@ -99,9 +100,9 @@ def time_training(path: Path, overrides: list[str]) -> None:
 def time_saving(recipe: Recipe) -> None:
     job = describe(recipe)
     trainer = make_trainer(job)
-    checkpoints = Checkpoints(recipe.output_dir / "checkpoints", 1, trainer.world)
+    checkpoints = Checkpoints(RunDirectory.of(recipe), 1, trainer.world)
     pause, write = seconds(partial(checkpoints.save, 1, trainer.optimizer)), seconds(checkpoints.wait)
-    size = sum(file.stat().st_size for file in checkpoints.folder.glob("*/*")) / 2**30
+    size = sum(file.stat().st_size for file in checkpoints.run.checkpoints.glob("*/*")) / 2**30
     print_row(f"Save {size:.2f} GiB", f"{pause:.2f} s of waiting, and {write:.2f} s in the background")
     print_row("Restore it", f"{seconds(partial(checkpoints.restore, 1, trainer.optimizer)):.2f} s")
 

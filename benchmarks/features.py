@@ -38,6 +38,7 @@ from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.info import CaptureSpec, read_target
 from draftsmith.transport.links import link_to
@@ -150,7 +151,11 @@ def transport(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
 
 
 def cache(recipe: Recipe, spec: CaptureSpec, packs: list) -> None:
-    layout, ends, folder = spec.layout(), load_embedding_and_head(recipe.target, CPU), recipe.feature_dir
+    layout, ends, folder = (
+        spec.layout(),
+        load_embedding_and_head(recipe.target, CPU),
+        RunDirectory.of(recipe).features,
+    )
     shards.create(folder, shards.describe(layout, "", ends.fingerprint))
     states = torch.randn(DOCUMENTS * ROWS, layout.slots * layout.hidden_size).to(layout.dtype)
     features = HiddenStates(states[:, : -layout.hidden_size], states[:, -layout.hidden_size :])

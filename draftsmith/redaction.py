@@ -1,6 +1,7 @@
 """Keeps tokens and passwords out of the files, logs and trackers that users share."""
 
 import re
+from typing import Any
 
 MASK = "***"
 
@@ -24,3 +25,13 @@ def redact(text: str) -> str:
     for secret in _SECRETS:
         text = secret.sub(rf"\g<kept>{MASK}", text)
     return text
+
+
+def without_secrets(tree: dict[str, Any]) -> dict[str, Any]:
+    """Masks tokens in a dumped recipe's engine flags, and passwords in its URLs."""
+    for keys in (tree.get("engine", {}), tree.get("regenerate", {})):
+        if "args" in keys:
+            keys["args"] = redact(keys["args"])
+        if "urls" in keys:
+            keys["urls"] = [redact(url) for url in keys["urls"]]
+    return tree

@@ -15,7 +15,8 @@ from draftsmith.engines.support import serve_commands
 from draftsmith.evaluate.evaluation import EvalOptions
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.report import default_folder, save_result
+from draftsmith.report.page import save_result
+from draftsmith.run_directory import RunDirectory
 from tests.report.pages import Page
 from tests.runs import write_chats, write_recipe
 from tests.target.helpers import reference_answer
@@ -60,7 +61,7 @@ def test_what_cannot_be_decoded_is_refused(shown, chat, options, message):
 
 def test_a_real_run_and_its_evaluation_fill_the_report(shown):
     draft, decoder = shown["folder"], shown["decoder"]
-    run, prompts = default_folder(str(draft)), [str(draft.parent.parent / "held-out.jsonl")]
+    run, prompts = RunDirectory.of_draft(str(draft)).path, [str(draft.parent.parent / "held-out.jsonl")]
     page, commands = (
         Page(run / "report.html"),
         serve_commands(draft, decoder.draft.config, decoder.target.info),
@@ -70,7 +71,7 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
     assert "Step 0 Step 2" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2
     result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))
-    page = Page(save_result(run, "eval", result))
+    page = Page(save_result(RunDirectory(run), "eval", result))
     assert "By category Length Rounds held-out.jsonl" in page["acceptance"] and page["serve"].endswith(
         serving
     )

@@ -28,7 +28,7 @@ from draftsmith.formats.draft_files import CONFIG, fetch, read_json
 from draftsmith.recipe.schema import EngineSection
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.redaction import redact
-from draftsmith.report import identify_draft
+from draftsmith.report.identity import identify_draft
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.info import read_target

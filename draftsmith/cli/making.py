@@ -28,10 +28,11 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) 
 def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Train a draft, or resume, and export it ready to serve."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith.recipe.yaml_file import RUN_RECIPE
     from draftsmith.run import pipeline
+    from draftsmith.run_directory import RunDirectory
 
-    own_recipe = shlex.quote(str(pipeline.train(loaded).with_name(RUN_RECIPE)))  # it has the overrides too
+    pipeline.train(loaded)
+    own_recipe = shlex.quote(str(RunDirectory.of(loaded).recipe))  # it has the overrides too
     logger.info("To measure acceptance here: draftsmith eval %s", own_recipe)
     logger.info("To measure the speed-up in vLLM or SGLang: draftsmith bench %s", own_recipe)
 
@@ -105,13 +106,14 @@ def prepare(
 def regenerate(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Replace the data's answers with the target's own."""
     loaded = read_recipe(recipe, overrides)
-    from draftsmith.regenerate import regeneration as regeneration
+    from draftsmith.regenerate import regeneration
+    from draftsmith.run_directory import RunDirectory
 
     summary = regeneration.regenerate(loaded)
     if as_json:
         print_json(summary)
     elif not loaded.data.regenerate:
-        print(f"To train on {loaded.regenerated_file}, add data.regenerate=true.")
+        print(f"To train on {RunDirectory.of(loaded).regenerated}, add data.regenerate=true.")
 
 
 def capture(

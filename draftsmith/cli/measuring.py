@@ -1,9 +1,8 @@
 """The commands that measure a draft. With a recipe, what is left out comes from it and its run."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -60,6 +59,8 @@ def evaluate(
     from draftsmith.evaluate import evaluation, loading
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
     from draftsmith.recipe.yaml_file import section_from_options
+    from draftsmith.report.page import save_result
+    from draftsmith.run_directory import RunDirectory
 
     options = section_from_options(
         evaluation.EvalOptions,
@@ -74,13 +75,16 @@ def evaluate(
         loaded, target, draft, prompts, dtype, trust_remote_code, chat_template, template_options
     )
     assert subject.draft
-    folder = _report_folder(out, subject.draft, "eval")
+    run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft)
+    run.check_writable("eval")
     warn_of_trained_prompts(subject)
     template = subject.chat_template, subject.template_options
     result = loading.evaluate_files(
         subject.target, subject.draft, subject.prompts, options, limit, depth, *template
     )
-    _publish(result, print_json if as_json else evaluation.print_result, folder, "eval")
+    show = print_json if as_json else evaluation.print_result
+    show(result)
+    print(printable(f"The report is {save_result(run, 'eval', result)}"), file=sys.stderr)
 
 
 def bench(
@@ -133,6 +137,8 @@ def bench(
     )
     from draftsmith.bench import benchmark, summary
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
+    from draftsmith.report.page import save_result
+    from draftsmith.run_directory import RunDirectory
 
     options = section_from_options(
         BenchOptions,
@@ -146,22 +152,10 @@ def bench(
     subject = choose_subject(
         loaded, target, draft, prompts, dtype, trust_remote_code, chat_template, template_options, not urls
     )
-    folder = _report_folder(out, subject.draft or str(url), "bench")
+    run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft or str(url))
+    run.check_writable("bench")
     warn_of_trained_prompts(subject)
-    result = benchmark.bench(subject, options, section, folder / "logs", urls)
-    _publish(result, print_json if as_json else summary.print_result, folder, "bench")
-
-
-def _report_folder(out: Path | None, draft: str, name: str) -> Path:
-    from draftsmith import report
-
-    folder = out or report.default_folder(draft)
-    report.check_folder(folder, name)
-    return folder
-
-
-def _publish(result: dict[str, Any], show: Callable[[Any], None], folder: Path, name: str) -> None:
-    from draftsmith import report
-
+    result = benchmark.bench(subject, options, section, run.logs, urls)
+    show = print_json if as_json else summary.print_result
     show(result)
-    print(printable(f"The report is {report.save_result(folder, name, result)}"), file=sys.stderr)
+    print(printable(f"The report is {save_result(run, 'bench', result)}"), file=sys.stderr)

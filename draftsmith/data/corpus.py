@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 
 from draftsmith.atomic import replacing
 from draftsmith.data.build import VERSION, build
-from draftsmith.data.held_out import checkpoint_shards, run_fingerprint
 from draftsmith.data.pack import Pack
 from draftsmith.data.peers import PeerCache, find_peer_cache
 from draftsmith.data.sources import identify
@@ -24,6 +23,7 @@ from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import DataSection, Recipe
+from draftsmith.run_directory import RunDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -87,10 +87,11 @@ class Corpus:
         self.fingerprint = hashlib.sha256(self.fingerprint.encode() + samples.tobytes()).hexdigest()[:16]
         self.summary |= {"copies": int(rows.sum()), "validation_samples": len(self.validation)}
 
-    def trained_keys(self) -> np.ndarray:
-        """A hash of each row that is trained on."""
-        split = self.split
-        return split.whole_keys()[(split.samples > 0) & ~split.is_held_out & ~self._is_left_out]
+    def record_in(self, run: RunDirectory) -> None:
+        """Call it once the run is known to train on this corpus."""
+        is_trained = (self.split.samples > 0) & ~self.split.is_held_out & ~self._is_left_out
+        run.write_held_out(self.fingerprint, self.held_out_lines())
+        run.write_split(self.fingerprint, self.split.whole_keys()[is_trained])
 
     def held_out_lines(self) -> Iterator[bytes]:
         """The held-out chats of which no copy is trained on, as JSON Lines."""
@@ -137,10 +138,10 @@ def prepare(recipe: Recipe) -> Corpus:
 
 def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
     """Where a chat is on both sides of the split, its copies on one side are left out."""
-    split, run = corpus.split, recipe.output_dir
+    split, run = corpus.split, RunDirectory.of(recipe)
     if not split.is_shared.any():
         return corpus
-    if checkpoint_shards(run) and run_fingerprint(run) == corpus.fingerprint:
+    if run.saved_steps() and run.corpus_fingerprint() == corpus.fingerprint:
         logger.warning(
             "This run began with copies of held-out chats in its training data, and keeps them. Its "
             "validation figures are too good, but `eval` and `bench` skip those chats. A new run leaves "
@@ -160,19 +161,18 @@ def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
 
 
 def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) -> Corpus:
+    run = RunDirectory.of(recipe)
     if data.regenerate:
-        if not recipe.regenerated_file.exists():
-            raise UserError(
-                f"{recipe.regenerated_file} does not exist yet. Run `draftsmith regenerate` first."
-            )
-        data = data.model_copy(update={"train": [str(recipe.regenerated_file)], "max_rows": None})
+        if not run.regenerated.exists():
+            raise UserError(f"{run.regenerated} does not exist yet. Run `draftsmith regenerate` first.")
+        data = data.model_copy(update={"train": [str(run.regenerated)], "max_rows": None})
     content = [peer.identify() if peer else identify(data.train), identify(data.validation)]
     tokeniser = RowTokeniser(recipe)
     if (limit := tokeniser.max_length) < data.max_length:
         logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
     key = [VERSION, content, limit, data.max_rows, data.validation_fraction, _identify(tokeniser)]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
-    folder = (data.cache_dir or recipe.output_dir / "tokens") / name
+    folder = run.tokens / name
     if corpus := _open(folder):
         return corpus
     try:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from draftsmith.data.json_files import read_json
-from draftsmith.data.outputs import is_output
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import check_limits
 from draftsmith.errors import UserError
+from draftsmith.run_directory import is_output
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonl.gz", ".json.gz", ".ndjson.gz", ".parquet")
 HUB_ID = re.compile(r"(hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")

@@ -23,7 +23,7 @@ from draftsmith.evaluate.options import AnswerOptions
 from draftsmith.evaluate.prompts import Prompt
 from draftsmith.recipe.schema import Fraction
 from draftsmith.regenerate.conversation import Conversation, outline
-from draftsmith.report import pieces
+from draftsmith.report.page import pieces
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling
 

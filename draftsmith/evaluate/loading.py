@@ -15,7 +15,7 @@ from draftsmith.formats import Checkpoint, load_draft, read_draft
 from draftsmith.models.draft import Draft
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import TargetSection
-from draftsmith.report import identify_draft
+from draftsmith.report.identity import identify_draft
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.info import read_target
 from draftsmith.target.model import Target, load_target

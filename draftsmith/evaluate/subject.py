@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data import held_out
+import numpy as np
+
+from draftsmith.data.copies import is_among, turn_keys
 from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe, TargetSection
-from draftsmith.recipe.yaml_file import parse_mapping, read_run_recipe, section_from_options
+from draftsmith.recipe.yaml_file import parse_mapping, section_from_options
 from draftsmith.regenerate.conversation import parse_chat
-from draftsmith.report.results import default_folder, writing
+from draftsmith.run_directory import RunDirectory
+from draftsmith.wording import count
 
 MAX_CHECKED_PROMPTS = 10_000
 
@@ -52,18 +55,18 @@ def choose_subject(
         section = section_from_options(TargetSection, **given)
         return Subject(section, draft, prompts or [], chat_template, options)
 
-    export = recipe.output_dir / "draft"
-    if not draft and export.is_dir():
-        draft = str(export)
+    run = RunDirectory.of(recipe)
+    if not draft and run.draft.is_dir():
+        draft = str(run.draft)
     if not draft and needs_draft:
-        raise UserError(f"{export} does not exist yet. Run `draftsmith train` first, or give --draft.")
+        raise UserError(f"{run.draft} does not exist yet. Run `draftsmith train` first, or give --draft.")
     keys = recipe.target.model_dump() | {key: value for key, value in given.items() if value is not None}
-    if trained := read_run_recipe(recipe.output_dir):
+    if trained := run.read_recipe():
         _warn_of_changes(trained, recipe)
     return Subject(
         section_from_options(TargetSection, **keys),
         draft,
-        prompts or _held_out_sources(recipe, trained),
+        prompts or _held_out_sources(run, recipe, trained),
         chat_template or recipe.data.chat_template,
         recipe.data.template_options | options,
     )
@@ -88,51 +91,52 @@ def _warn_of_changes(trained: Recipe, recipe: Recipe) -> None:
             logger.warning("The run was trained with %s %s, and the recipe now says %s.", name, then, now)
 
 
-def _held_out_sources(recipe: Recipe, trained: Recipe | None) -> list[str]:
+def _held_out_sources(run: RunDirectory, recipe: Recipe, trained: Recipe | None) -> list[str]:
     """Those that the run held out. Before there is a run, those that it would."""
-    folder = recipe.output_dir
     if trained:
-        path = held_out.stored_chats(folder) or _find_again(trained.model_copy(update={"output_dir": folder}))
+        path = run.held_out(_trained_fingerprint(run, trained))
     elif recipe.data.validation:
         return recipe.data.validation
     else:
         corpus = prepare(recipe)
-        with writing(folder):
-            path = held_out.write_chats(corpus, folder)
+        path = run.held_out(corpus.fingerprint)
+        with run.writing():
+            run.write_held_out(corpus.fingerprint, corpus.held_out_lines())
     if not path.stat().st_size:
         raise UserError("This run holds no chats out of training. Give --prompts.")
     logger.info("Using the run's held-out chats, in %s.", path)
     return [str(path)]
 
 
-def _find_again(trained: Recipe) -> Path:
-    """For a run that stored none. Equal fingerprints prove that today's split is the one it trained on."""
-    folder = trained.output_dir
-    refusal = f"{folder} did not store its held-out chats, and they cannot be found again. Give --prompts."
-    if not (fingerprint := held_out.run_fingerprint(folder)):
+def _trained_fingerprint(run: RunDirectory, trained: Recipe) -> str:
+    """Of the run's corpus. If its held-out chats are not stored, they are found again and stored."""
+    fingerprint = run.corpus_fingerprint()
+    # Without a split, a file of this name is from the first release, and may hold trained chats.
+    if fingerprint and run.split.exists() and run.held_out(fingerprint).exists():
+        return fingerprint
+    refusal = f"{run.path} did not store its held-out chats, and they cannot be found again. Give --prompts."
+    if not fingerprint:
         raise UserError(f"{refusal}\nThe run has no checkpoint to say what it was trained on.")
     try:
-        corpus = prepare(trained)
+        corpus = prepare(trained.model_copy(update={"output_dir": run.path}))
     except UserError as error:
         raise UserError(f"{refusal}\n{error}") from None
     if corpus.fingerprint != fingerprint:
         raise UserError(f"{refusal}\nThe data, or how it is tokenised, has changed since the run began.")
-    with writing(folder):
-        held_out.store_held_out(corpus, folder)
-    return held_out.chats_path(folder, fingerprint)
+    with run.writing():
+        corpus.record_in(run)
+    return fingerprint
 
 
 def warn_of_trained_prompts(subject: Subject) -> None:
     """Only a run's export has a record of what it was trained on."""
-    run = default_folder(subject.draft) if subject.draft else None
-    if not run or not (run / held_out.RECORD).exists():
+    run = RunDirectory.of_draft(subject.draft) if subject.draft else None
+    if not run or not run.split.exists():
         return
-    chats = []
+    keys = []
     for row in itertools.islice(read_rows(subject.prompts), MAX_CHECKED_PROMPTS):
         with suppress(UnusableRow):  # reported when the prompts are read for use
-            chats.append(parse_chat(row.value))
-    if count := held_out.count_trained(run, chats):
-        logger.warning(
-            "The draft was trained on %d of the %d prompts checked, so it will look better than it is.",
-            *(count, len(chats)),
-        )
+            keys.append(turn_keys(parse_chat(row.value))[-1])
+    if trained := is_among(np.array(keys, np.int64), run.read_split()[1]).sum():
+        share = f"{trained:,} of the {count(len(keys), 'prompt')} checked"
+        logger.warning("The draft was trained on %s, so it will look better than it is.", share)

@@ -17,6 +17,7 @@ from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replic
 from draftsmith.plan.step import count_operations
 from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import longest_sample
 from draftsmith.train.job import describe_shapes
 
@@ -166,9 +167,9 @@ def _shortages(recipe: Recipe, machine: Machine, estimate: MemoryEstimate, stora
             free_disk(recipe.output_dir),
         ),
         (
-            f"The disk of {recipe.feature_dir}",
+            f"The disk of {RunDirectory.of(recipe).features}",
             features * bool(recipe.cache.dir),
-            free_disk(recipe.feature_dir),
+            free_disk(RunDirectory.of(recipe).features),
         ),
     ]
     return [

@@ -282,14 +282,6 @@ class Recipe(Section):
         """A copy with these keys of one section."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
-    @property
-    def regenerated_file(self) -> Path:
-        return self.regenerate.output or self.output_dir / "regenerated.jsonl"
-
-    @property
-    def feature_dir(self) -> Path:
-        return self.cache.dir or self.output_dir / "features"
-
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field."""

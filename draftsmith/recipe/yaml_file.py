@@ -9,17 +9,13 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from draftsmith.atomic import starts_with, write_whole
+from draftsmith.atomic import starts_with
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, Recipe, Section, recipe_keys
-from draftsmith.redaction import MASK, redact
+from draftsmith.redaction import MASK
 
 MAX_BYTES, MAX_NESTING = 256 << 10, 32
 RUN_RECIPE, RESOLVED_RECIPE, RUN_MARK = "recipe.yaml", "resolved.yaml", "# Written by Draftsmith"
-HEADERS = {
-    RUN_RECIPE: f"{RUN_MARK} (format 2): what was asked of the run in this folder. Keep this line.\n",
-    RESOLVED_RECIPE: f"{RUN_MARK} (format 2): every value that the run used. Edit {RUN_RECIPE} instead.\n",
-}
 VERSION_1_HEADER = f"{RUN_MARK}, with every default filled in."
 LENGTH_KEYS = {"train.epochs", "train.max_steps"}
 
@@ -52,7 +48,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def _adopt_folder(path: Path, tree: dict) -> None:
     """A run's own recipe means the folder that it is in, however that was copied or renamed."""
-    is_in_run = path.name in HEADERS and starts_with(path, RUN_MARK)
+    is_in_run = path.name in (RUN_RECIPE, RESOLVED_RECIPE) and starts_with(path, RUN_MARK)
     if starts_with(path, VERSION_1_HEADER):
         if is_in_run and path.with_name("metrics.jsonl").exists():
             tree.pop("output_dir", None)
@@ -64,32 +60,6 @@ def _adopt_folder(path: Path, tree: dict) -> None:
         tree.setdefault("output_dir", str(path.parent))
 
 
-def write_run_recipe(asked: Recipe, resolved: Recipe) -> None:
-    sections = {name: section for name, section in asked if isinstance(section, Section)}
-    given = {
-        name: section.model_dump(mode="json", exclude_defaults=True)
-        | section.model_dump(mode="json", exclude_unset=True)
-        for name, section in sections.items()
-    }
-    used = resolved.model_dump(mode="json", exclude={"output_dir"})
-    if resolved.train.max_steps is not None:
-        del used["train"]["epochs"]
-    for name, tree in ((RUN_RECIPE, given), (RESOLVED_RECIPE, used)):
-        tree = without_secrets({section: keys for section, keys in tree.items() if keys})
-        text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-        write_whole(asked.output_dir / name, (HEADERS[name] + text).encode())
-
-
-def without_secrets(tree: dict[str, Any]) -> dict[str, Any]:
-    """Masks tokens in a dumped recipe's engine flags, and passwords in its URLs."""
-    for keys in (tree.get("engine", {}), tree.get("regenerate", {})):
-        if "args" in keys:
-            keys["args"] = redact(keys["args"])
-        if "urls" in keys:
-            keys["urls"] = [redact(url) for url in keys["urls"]]
-    return tree
-
-
 def check_no_secret_is_masked(section: EngineSection) -> None:
     for key, values in (("args", [section.args]), ("urls", section.urls)):
         if any(MASK in value for value in values):
@@ -97,17 +67,6 @@ def check_no_secret_is_masked(section: EngineSection) -> None:
                 f"engine.{key} has {MASK} in place of a secret, which a run's own recipe does not keep. "
                 f"Give engine.{key}=... again on the command line."
             )
-
-
-def is_run(folder: Path) -> bool:
-    return starts_with(folder / RUN_RECIPE, RUN_MARK)
-
-
-def read_run_recipe(folder: Path) -> Recipe | None:
-    """With every value that the run used. None unless the folder is a run directory."""
-    if not is_run(folder):
-        return None
-    return load_recipe(folder / (RESOLVED_RECIPE if (folder / RESOLVED_RECIPE).exists() else RUN_RECIPE))
 
 
 def section_from_options(section: type[AnySection], **options: Any) -> AnySection:

@@ -20,6 +20,7 @@ from draftsmith.errors import UserError
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.conversation import Turn
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.generate import generate
 from draftsmith.target.model import Target, load_target
 from draftsmith.target.sampling import Sampling
@@ -49,7 +50,7 @@ def open_answerer(
     elif section.backend in ENGINE_NAMES and not target:
         engine = find_engine(section)
         launcher = Launcher(engine, section, recipe.target, tokeniser.template, tokeniser.max_length)
-        with launcher.start(recipe.output_dir / "logs" / "regenerate") as servers:
+        with launcher.start(RunDirectory.of(recipe).logs / "regenerate") as servers:
             yield _Served(recipe, tokeniser, servers)
     else:
         local = _Local(recipe, tokeniser, target)

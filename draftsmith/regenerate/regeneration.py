@@ -21,6 +21,7 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.answerers import REFUSED, Answerer, open_answerer
 from draftsmith.regenerate.chat_file import Author, RegeneratedFile, open_regenerated
 from draftsmith.regenerate.conversation import Conversation, Turn, outline, parse_chat
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.model import Target
 
@@ -33,7 +34,7 @@ progress_logger = logger.getChild("progress")
 
 
 def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
-    """Answer the chats that `recipe.regenerated_file` lacks. Nothing is loaded or started if there are none.
+    """Answer the chats that the regenerated file lacks. Nothing is loaded or started if there are none.
 
     Of the ranks of a run, whichever locks the file first does the work, and frees the GPUs before it lets go.
     """
@@ -42,7 +43,7 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     total = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
     if recipe.data.regenerate and recipe.data.validation:
         _check_validation(recipe, job.tokeniser)
-    path = recipe.regenerated_file
+    path = RunDirectory.of(recipe).regenerated
     with open_regenerated(path, _author(recipe), job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
         if first := next(turns, None):
@@ -117,7 +118,7 @@ class _Job:
     def first_turns(self, file: RegeneratedFile) -> Iterator[Turn]:
         copies: Counter[str] = Counter()
         # A late answer to a dropped row would change the data, and the run could no longer resume.
-        is_training = any(self.recipe.output_dir.glob("checkpoints/*"))
+        is_training = any(RunDirectory.of(self.recipe).checkpoints.glob("*"))
         for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows):
             place = f"{row.source}:{row.number}"
             try:

@@ -1,7 +1,9 @@
 """Gather what a folder holds, and fill in the page."""
 
+import json
 import re
 import shlex
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +14,31 @@ from draftsmith.atomic import write_whole
 from draftsmith.engines.support import ENGINE_NAMES
 from draftsmith.errors import printable
 from draftsmith.recipe.schema import Recipe
-from draftsmith.recipe.yaml_file import RUN_RECIPE, read_run_recipe
-from draftsmith.report import results, verdict
+from draftsmith.report import verdict
 from draftsmith.report.charts import chart
 from draftsmith.report.history import read_history
-from draftsmith.report.results import RESULTS, Result
+from draftsmith.report.identity import identify_draft, identify_target
+from draftsmith.run_directory import RESULT_VERSION, RESULTS, RunDirectory
+from draftsmith.target.fingerprint import find_fingerprint
 
 
-def save_result(folder: Path, name: str, result: Result) -> Path:
-    """Store the result of `eval` or `bench` as `<name>.json`, and return the rewritten page."""
-    results.check_folder(folder, name)
-    with results.writing(folder):
-        results.write_result(folder, name, result)
-    return write_report(folder)
+def save_result(run: RunDirectory, name: str, result: dict[str, Any]) -> Path:
+    """Store the result of `eval` or `bench`, and return the rewritten page."""
+    run.check_writable(name)
+    with run.writing():
+        stamp = {
+            "format_version": RESULT_VERSION,
+            "draft_id": result.get("draft_id") or identify_draft(result["draft"]),
+            "target_fingerprint": result.get("target_fingerprint") or find_fingerprint(result["target"]),
+            "saved_at": datetime.now(UTC).isoformat(timespec="microseconds"),
+        }
+        write_whole(run.results[name], json.dumps(result | {"draftsmith": stamp}, indent=2).encode())
+    return write_report(run)
 
 
-def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> Path:
+def write_report(run: RunDirectory, serve_commands: dict[str, str] | None = None) -> Path:
     """`serve_commands`, by engine, are shown unless a result has its own."""
-    results.check_folder(folder)
+    run.check_writable()
     environment = Environment(
         loader=PackageLoader("draftsmith.report"),
         autoescape=True,
@@ -39,20 +48,20 @@ def write_report(folder: Path, serve_commands: dict[str, str] | None = None) -> 
         lstrip_blocks=True,
     )
     environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=ENGINE_NAMES)
-    with results.writing(folder):
-        page = environment.get_template("page.html").render(_gather(folder, serve_commands))
-        write_whole(folder / results.PAGE, page.encode())
-    return folder / results.PAGE
+    with run.writing():
+        page = environment.get_template("page.html").render(_gather(run, serve_commands))
+        write_whole(run.report, page.encode())
+    return run.report
 
 
-def _gather(folder: Path, serve_commands: dict[str, str] | None) -> dict[str, Any]:
-    recipe = read_run_recipe(folder)
-    stored = {name: result for name in RESULTS if (result := results.read_result(folder, name))}
+def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[str, Any]:
+    recipe = run.read_recipe()
+    stored = {name: result for name in RESULTS if (result := run.read_result(name))}
     # The page is about the run's export. Elsewhere, it is about the draft that was measured last.
     if recipe:
-        target, draft = recipe.target.model, str(folder / "draft")
-        draft_id = results.identify_draft(draft) if stored else None
-        fingerprint = results.identify_target(target, draft) if stored else None
+        target, draft = recipe.target.model, str(run.draft)
+        draft_id = identify_draft(draft) if stored else None
+        fingerprint = identify_target(target, draft) if stored else None
     elif stored:
         newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
         target, draft, draft_id = newest["target"], newest["draft"], newest["draftsmith"]["draft_id"]
@@ -79,24 +88,24 @@ def _gather(folder: Path, serve_commands: dict[str, str] | None) -> dict[str, An
         "target": target,
         "draft": draft,
         "recipe": recipe,
-        "history": read_history(folder / "metrics.jsonl") if recipe else None,
+        "history": read_history(run.metrics) if recipe else None,
         "evaluation": evaluation,
         "bench": bench,
         "loads": loads,
         "verdict": verdict.verdict(loads),
         "other_draft": other_draft,
         "other_target": other_target,
-        "unreadable": {name for name in RESULTS if (folder / f"{name}.json").exists()} - stored.keys(),
-        "arguments": _arguments(folder, target, draft, recipe),
+        "unreadable": {name for name in RESULTS if run.results[name].exists()} - stored.keys(),
+        "arguments": _arguments(run, target, draft, recipe),
         "serve_commands": commands,
     }
 
 
-def _arguments(folder: Path, target: str, draft: str, recipe: Recipe | None) -> str:
+def _arguments(run: RunDirectory, target: str, draft: str, recipe: Recipe | None) -> str:
     """Those with which `eval` and `bench` measure this draft, and report to this folder."""
     if recipe:
-        return shlex.quote(str(folder / RUN_RECIPE))
-    out = ["--out", str(folder)] * (folder != results.default_folder(draft))
+        return shlex.quote(str(run.recipe))
+    out = [] if run.path == RunDirectory.of_draft(draft).path else ["--out", str(run.path)]
     return shlex.join(["--target", target, "--draft", draft, "--prompts", "held-out.jsonl", *out])
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
-from draftsmith.report.results import Result
+Result = dict[str, Any]
 
 MIN_GAIN = 1.03  # less may be noise
 

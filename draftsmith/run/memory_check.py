@@ -14,6 +14,7 @@ from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.plan.memory import MemoryEstimate, Setting
 from draftsmith.plan.remedy import find_remedy
 from draftsmith.plan.workload import Workload
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import Job
 from draftsmith.train.trainer import choose_tiling
 
@@ -72,7 +73,7 @@ def check_memory(
 def _check_disk(job: Job, estimate: MemoryEstimate, world: World) -> None:
     """A run that has checkpoints may only have its export left to do."""
     needed, free = estimate.state * world.shards.size, free_disk(job.recipe.output_dir)
-    will_save = job.recipe.train.max_steps != 0 and not (job.recipe.output_dir / "checkpoints").exists()
+    will_save = job.recipe.train.max_steps != 0 and not RunDirectory.of(job.recipe).checkpoints.exists()
     if world.all_reduce_max(int(will_save and needed > free)):
         raise UserError(
             f"A checkpoint takes {format_size(needed)}, and {job.recipe.output_dir} has "

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from draftsmith import formats, report
+from draftsmith import formats
 from draftsmith.data.corpus import Corpus, prepare
-from draftsmith.data.held_out import store_held_out
 from draftsmith.data.show import describe_dropped
 from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
 from draftsmith.engines import advice
 from draftsmith.engines.support import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
+from draftsmith.formats.write import check_destination
 from draftsmith.launcher import end_with_launcher
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
@@ -25,13 +25,14 @@ from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import Backend
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
-from draftsmith.recipe.yaml_file import check_no_secret_is_masked, write_run_recipe
+from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.report.page import write_report
 from draftsmith.run.memory_check import explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.run.preflight import preflight
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import fingerprint_target
 from draftsmith.target.teacher import Teacher
-from draftsmith.train import directory
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.feed import Feed
 from draftsmith.train.health import Health
@@ -40,6 +41,8 @@ from draftsmith.train.loop import Loop
 from draftsmith.train.scoring import needs_teacher
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
+
+TRAINING_KEYS = {"loss": True, "train": {"lr", "lr_decay", "warmup", "weight_decay", "clip", "precision"}}
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +58,14 @@ def train(recipe: Recipe) -> Path:
     job = describe(recipe)
     check_layout(recipe.parallel, world_size(), job.config.heads)
     choose_device()
-    with directory.claim(recipe.output_dir), join_world(recipe.parallel) as world:
-        report.check_folder(recipe.output_dir)
-        checkpoints = Checkpoints(recipe.output_dir / "checkpoints", recipe.train.keep_checkpoints, world)
+    run = RunDirectory.of(recipe)
+    with run.claim(), join_world(recipe.parallel) as world:
+        check_destination(run.draft)
+        checkpoints = Checkpoints(run, recipe.train.keep_checkpoints, world)
         if start := checkpoints.latest():
             checkpoints.check_identity(start, job.identity() | job.names)
         else:
-            directory.check_no_draft_is_replaced(recipe.output_dir)
+            _check_no_draft_is_replaced(run)
         estimate, longest = None, 0
         try:
             job = preflight(job, world)
@@ -80,7 +84,36 @@ def train(recipe: Recipe) -> Path:
             raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
         if estimate:
             log_peak(estimate, world.device)
-    return recipe.output_dir / "draft"
+    return run.draft
+
+
+def _check_no_draft_is_replaced(run: RunDirectory) -> None:
+    """For a run that has no checkpoint to resume from."""
+    if not (run.draft / "model.safetensors").exists():
+        return
+    earlier = run.read_recipe()
+    if not earlier or earlier.train.max_steps != 0:
+        raise UserError(
+            f"{run.draft} holds a draft, and there is no checkpoint to resume from, so training would start "
+            f"again and replace it. Choose another output_dir, with draft.init_from={run.draft} to train it "
+            "further. Or move that folder away."
+        )
+
+
+def _check_settings_are_unchanged(earlier: Recipe, recipe: Recipe, steps: int) -> None:
+    """For a run that has no step left to train."""
+    then, now = (each.model_dump(include=TRAINING_KEYS) for each in (earlier, recipe))  # type: ignore[arg-type]
+    changes = "".join(
+        f"\n  {section}.{key} was {then[section][key]}, and is now {value}"
+        for section, keys in now.items()
+        for key, value in keys.items()
+        if then[section][key] != value
+    )
+    if changes:
+        raise UserError(
+            f"This run finished at step {steps}, so new settings would train nothing:{changes}\nRaise "
+            "train.epochs or train.max_steps to go on with them, or choose another output_dir to start again."
+        )
 
 
 def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
@@ -95,12 +128,12 @@ def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, s
         raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
     is_finished = 0 < start == steps
     if is_finished:
-        directory.check_settings_are_unchanged(job.recipe, steps)
+        _check_settings_are_unchanged(checkpoints.run.read_recipe() or job.recipe, job.recipe, steps)
     checkpoints.begin(start, identity)
     if checkpoints.world.is_first:
         if not is_finished:
-            write_run_recipe(asked, job.recipe)
-        store_held_out(corpus, asked.output_dir)
+            checkpoints.run.write_recipes(asked, job.recipe)
+        corpus.record_in(checkpoints.run)
 
 
 def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
@@ -158,11 +191,11 @@ def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
 
 
 def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: int, tokens: int) -> None:
-    folder = job.recipe.output_dir / "draft"
+    run = RunDirectory.of(job.recipe)
     facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
     # Untrained weights leave as they came, so that import and export lose no bit.
     dtype = job.loaded.dtype if job.loaded and not steps else torch.bfloat16
-    formats.write_draft(folder, config, tensors, job.target, facts, dtype, job.fingerprint)
-    advice.print_serving_advice(folder, config, job.target)
-    commands = serve_commands(folder, config, job.target)
-    logger.info("The report is %s", report.write_report(job.recipe.output_dir, commands))
+    formats.write_draft(run.draft, config, tensors, job.target, facts, dtype, job.fingerprint)
+    advice.print_serving_advice(run.draft, config, job.target)
+    commands = serve_commands(run.draft, config, job.target)
+    logger.info("The report is %s", write_report(run, commands))

@@ -29,6 +29,7 @@ from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.redaction import redact
 from draftsmith.run.memory_check import check_memory
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import Job, describe
 from draftsmith.train.kernel_check import check_kernels
 from draftsmith.train.trainer import working_dtype
@@ -44,7 +45,7 @@ DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 def preflight(job: Job, world: World) -> Job:
     """The job with the kernels that passed. Every rank must call it."""
     logger.info("Running on %s.", _describe_devices(world))
-    for check in _checks(job, world, job.recipe.output_dir / "logs").values():
+    for check in _checks(job, world, RunDirectory.of(job.recipe).logs).values():
         check()
     if job.recipe.train.compile is True or (job.recipe.train.compile and world.device.type == "cuda"):
         logger.info("Compiling and checking the kernels. A first run can take minutes.")

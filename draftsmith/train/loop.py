@@ -158,6 +158,6 @@ class Loop:
         is_regenerated = recipe.data.regenerate and not recipe.data.validation
         if is_regenerated and not recipe.regenerate.temperature and agreement < MIN_GREEDY_AGREEMENT:
             raise UserError(
-                f"{finding} So {recipe.regenerated_file} was written by other weights. Move it away, and "
-                "check that any regenerate.urls serve the target as it is now."
+                f"{finding} So {self.checkpoints.run.regenerated} was written by other weights. Move it "
+                "away, and check that any regenerate.urls serve the target as it is now."
             )

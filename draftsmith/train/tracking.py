@@ -14,7 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
-from draftsmith.recipe.yaml_file import without_secrets
+from draftsmith.redaction import without_secrets
+from draftsmith.run_directory import RunDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Tracker:
 
     def __init__(self, recipe: Recipe, start: int, steps: int, is_active: bool) -> None:
         self.recipe, self.start, self.steps, self.is_active = recipe, start, steps, is_active
-        self.path = recipe.output_dir / "metrics.jsonl"
+        self.run = RunDirectory.of(recipe)
         self.sinks: list[Sink] = []
         console = Console(stderr=True)
         columns = (
@@ -53,7 +54,7 @@ class Tracker:
     def open(self) -> Iterator["Tracker"]:
         with ExitStack() as stack:
             if self.is_active:
-                _drop_lines_after(self.path, self.start)
+                _drop_lines_after(self.run.metrics, self.start)
                 self.sinks = [getattr(self, f"_open_{name}")(stack) for name in self.recipe.train.trackers]
                 stack.enter_context(self.bar)
             yield self
@@ -65,7 +66,7 @@ class Tracker:
             return
         with torch.profiler.profile(record_shapes=True) as profiler:
             yield
-        profiler.export_chrome_trace(str(self.recipe.output_dir / "trace.json"))
+        profiler.export_chrome_trace(str(self.run.trace))
 
     def advance(self) -> None:
         self.bar.advance(self.task)
@@ -73,7 +74,7 @@ class Tracker:
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         if not self.is_active:
             return
-        with self.path.open("a") as file:
+        with self.run.metrics.open("a") as file:
             file.write(json.dumps({"step": step} | metrics) + "\n")
         for sink in self.sinks:
             sink(dict(_flatten(metrics)), step)
@@ -93,14 +94,14 @@ class Tracker:
     def _open_wandb(self, stack: ExitStack) -> Sink:
         import wandb
 
-        id_file = self.recipe.output_dir / "wandb-run-id"
+        id_file = self.run.wandb_id
         try:
             run = wandb.init(
                 project=wandb.setup().settings.project or "draftsmith",
-                name=self.recipe.output_dir.name,
+                name=self.run.path.name,
                 id=id_file.read_text() if self.start and id_file.exists() else None,
                 resume="allow",
-                dir=self.recipe.output_dir,
+                dir=self.run.path,
                 config=without_secrets(self.recipe.model_dump(mode="json")),
                 settings=wandb.Settings(x_disable_meta=True),  # which would hold the command line
             )
@@ -113,8 +114,7 @@ class Tracker:
     def _open_tensorboard(self, stack: ExitStack) -> Sink:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = str(self.recipe.output_dir / "tensorboard")
-        writer = stack.enter_context(SummaryWriter(folder, purge_step=self.start + 1))
+        writer = stack.enter_context(SummaryWriter(str(self.run.tensorboard), purge_step=self.start + 1))
         return lambda scalars, step: [writer.add_scalar(name, value, step) for name, value in scalars.items()]
 
 

@@ -13,6 +13,7 @@ from draftsmith.engines.client import Expected, Server
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe, TargetSection
 from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.run_directory import RunDirectory
 from tests import tiny
 from tests.bench.server import HANG_UP, is_greeting
 from tests.features.helpers import Child, wait_for
@@ -44,7 +45,7 @@ def in_turn(faults):
 
 def file_of(recipe):
     regenerate(recipe)
-    return recipe.regenerated_file.read_bytes()
+    return RunDirectory.of(recipe).regenerated.read_bytes()
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def test_a_killed_job_resumes_with_no_row_lost_or_doubled(make, serve, local):
             killed.wait(300)
 
     recipe = make(serve(hold_all_but_three))
-    path = recipe.regenerated_file
+    path = RunDirectory.of(recipe).regenerated
     with Child(regenerate, recipe):
         wait_for(lambda: path.exists() and path.read_bytes().count(b"\n") == 3, 300)
     killed.set()
@@ -175,7 +176,7 @@ def test_a_dropped_row_stays_out_once_training_has_begun(make, serve):
     trained_on = file_of(recipe)
     (recipe.output_dir / "checkpoints/step-00000001").mkdir(parents=True)
     summary = regenerate(make(mended := serve()))
-    assert recipe.regenerated_file.read_bytes() == trained_on and not mended.keys
+    assert RunDirectory.of(recipe).regenerated.read_bytes() == trained_on and not mended.keys
     assert "oops" in summary["dropped"]["the server refuses it"]["detail"]
 
 
@@ -247,7 +248,7 @@ def test_another_tokenizer_or_a_short_context_is_refused(make, serve):
     ):
         with pytest.raises(UserError, match=message):
             regenerate(recipe := make(server))
-        assert not recipe.regenerated_file.read_bytes()
+        assert not RunDirectory.of(recipe).regenerated.read_bytes()
 
 
 def test_only_our_key_is_sent_and_it_is_never_shown(make, serve, monkeypatch, caplog):

@@ -11,6 +11,7 @@ from draftsmith.data import build, corpus
 from draftsmith.data.corpus import prepare
 from draftsmith.data.show import print_samples, print_summary
 from draftsmith.errors import UserError
+from draftsmith.run_directory import RunDirectory
 from tests import tiny
 from tests.data import chats
 from tests.data.chats import assistant, numbered, user, write_lines
@@ -149,7 +150,7 @@ def test_regenerated_rows_replace_the_sources_and_are_not_capped_again(recipe_fo
     with pytest.raises(UserError, match="draftsmith regenerate"):
         prepare(recipe)
     recipe.output_dir.mkdir()
-    write_lines(recipe.regenerated_file, numbered(5))
+    write_lines(RunDirectory.of(recipe).regenerated, numbered(5))
     assert prepare(recipe).summary["samples"] == 5
 
 

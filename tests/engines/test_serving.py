@@ -18,6 +18,7 @@ from draftsmith.formats import read_draft, write_draft
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.sampling import Sampling
 from tests import tiny
@@ -90,7 +91,7 @@ def test_one_rank_starts_the_engine_and_it_writes_the_local_file(engine, tmp_pat
     monkeypatch.setattr(Launcher, "start", watched)
     with ThreadPoolExecutor(2) as ranks:
         list(ranks.map(regenerate, [recipe] * 2))
-    assert recipe.regenerated_file.read_bytes() == local.regenerated_file.read_bytes()
+    assert RunDirectory.of(recipe).regenerated.read_bytes() == RunDirectory.of(local).regenerated.read_bytes()
     [processes] = started
     wait_for(lambda: have_ended(processes))
 
@@ -191,7 +192,7 @@ def test_a_given_server_with_a_draft_regenerates_the_local_answers(benched, reci
     def file_of(name, *overrides):
         recipe = load_recipe(recipe_file, ["data.max_rows=2", f"output_dir={tmp_path / name}", *overrides])
         regenerate(recipe)
-        return recipe.regenerated_file.read_bytes()
+        return RunDirectory.of(recipe).regenerated.read_bytes()
 
     url = f"regenerate.urls={benched[2].url}"
     assert file_of("served", url) == file_of("local")

@@ -10,6 +10,7 @@ from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
 from draftsmith.evaluate import loading
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from tests import tiny
 from tests.bench.test_bench import run_json
 from tests.data.chats import assistant, numbered, user, write_lines
@@ -74,7 +75,7 @@ def test_a_regenerated_copy_of_a_validation_chat_is_not_trained_on(recipe_file, 
     data = ["data.validation=val.jsonl", "data.regenerate=true", "regenerate.max_new_tokens=3"]
     recipe = recipe_with(recipe_file, *data, "train.max_steps=0")
     train(recipe)
-    regenerated = json.loads(recipe.regenerated_file.read_text().splitlines()[-1])
+    regenerated = json.loads(RunDirectory.of(recipe).regenerated.read_text().splitlines()[-1])
     assert len(regenerated["messages"]) == 2  # its first answer was cut, which ended it
     corpus = prepare(recipe)
     assert questions(corpus, corpus.train) == ["question 1", "question 2", "question 3"]

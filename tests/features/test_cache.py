@@ -20,6 +20,7 @@ from draftsmith.features.reading import read_mapped
 from draftsmith.features.source import HiddenStates
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.transport.record import Layout, record_name
 from tests import tiny
 from tests.distributed.launch import FORKS
@@ -88,17 +89,21 @@ def test_an_interrupted_capture_redoes_only_the_unfinished_shard(recipe_file, ca
     recipe, write = recipe_with(recipe_file), Layout.write
 
     def stop_in_third_shard(*arguments):
-        if len(list(recipe.feature_dir.glob("*.index"))) == 2:
+        if len(list(RunDirectory.of(recipe).features.glob("*.index"))) == 2:
             raise KeyboardInterrupt
         write(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Layout, "write", stop_in_third_shard)
         capture(recipe)
-    finished = {path: path.stat().st_mtime_ns for path in recipe.feature_dir.glob("*.index")}
+    finished = {path: path.stat().st_mtime_ns for path in RunDirectory.of(recipe).features.glob("*.index")}
     capture(recipe)
     assert len(finished) == 2 and all(path.stat().st_mtime_ns == time for path, time in finished.items())
-    assert len(list(recipe.feature_dir.glob("*.states"))) == len(list(recipe.feature_dir.glob("*.index"))) > 3
+    assert (
+        len(list(RunDirectory.of(recipe).features.glob("*.states")))
+        == len(list(RunDirectory.of(recipe).features.glob("*.index")))
+        > 3
+    )
     check_cache(recipe_file)
 
 
@@ -124,7 +129,7 @@ def test_two_writers_share_the_shards(recipe_file):
         Child(capture_with_another, recipe, barrier) as two,
     ):
         written = one.result() + two.result()
-    assert sorted(written) == sorted(path.stem for path in recipe.feature_dir.glob("*.index"))
+    assert sorted(written) == sorted(path.stem for path in RunDirectory.of(recipe).features.glob("*.index"))
     check_cache(recipe_file)
 
 
@@ -184,11 +189,11 @@ def test_a_cache_that_is_not_this_runs_is_refused(recipe_file, tmp_path):
             train(recipe_with(recipe_file, "engine.backend=cache", override))
     with pytest.raises(UserError, match="fp8 False"):
         capture(recipe_with(recipe_file, "cache.fp8=true"))
-    [shard] = recipe.feature_dir.glob("*.states")
+    [shard] = RunDirectory.of(recipe).features.glob("*.states")
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(UserError, match=f"{shard} is damaged"):
         check_cache(recipe_file)
-    header = recipe.feature_dir / shards.HEADER
+    header = RunDirectory.of(recipe).features / shards.HEADER
     header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="version 99"):
         check_cache(recipe_file)

@@ -10,6 +10,7 @@ from draftsmith.data.template import load_template
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.regeneration import regenerate
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.model import load_target
 from tests import tiny
 from tests.target.helpers import reference_answer
@@ -39,7 +40,7 @@ def make(tmp_path, tiny_target):
 
 
 def written(recipe):
-    return [json.loads(line) for line in recipe.regenerated_file.read_text().splitlines()]
+    return [json.loads(line) for line in RunDirectory.of(recipe).regenerated.read_text().splitlines()]
 
 
 def test_each_turn_follows_the_new_answers_and_is_trained_as_generated(make, terse_target):
@@ -70,16 +71,16 @@ def test_each_turn_follows_the_new_answers_and_is_trained_as_generated(make, ter
 def test_a_torn_file_resumes_to_the_same_bytes(make, temperature):
     recipe = make(PROMPTS + PROMPTS[:1], temperature=temperature)
     regenerate(recipe)
-    whole = recipe.regenerated_file.read_bytes()
+    whole = RunDirectory.of(recipe).regenerated.read_bytes()
     rows = written(recipe)
     assert [row["messages"][0]["content"] for row in rows] == [row["prompt"] for row in PROMPTS + PROMPTS[:1]]
     assert (rows[0]["messages"] == rows[-1]["messages"]) == (temperature == 0)
     lines = whole.splitlines(keepends=True)
     for torn in (lines[0][:5], lines[0][:-1]):
-        recipe.regenerated_file.write_bytes(b"".join(lines[:5:-1]) + torn)
+        RunDirectory.of(recipe).regenerated.write_bytes(b"".join(lines[:5:-1]) + torn)
         summary = regenerate(recipe)
         assert (summary["resumed"], summary["generated"]) == (5, 6)
-        assert recipe.regenerated_file.read_bytes() == whole
+        assert RunDirectory.of(recipe).regenerated.read_bytes() == whole
 
 
 def test_reordered_input_resumes_exactly_the_rest(make):
@@ -96,7 +97,7 @@ def test_chats_that_leave_the_input_are_not_trained_on_and_not_lost(make):
     for _ in range(2):
         assert regenerate(make(PROMPTS[:3]))["stale"] == 7 and written(recipe) == whole[:3]
         assert regenerate(make(PROMPTS))["generated"] == 0 and written(recipe) == whole
-    (unused,) = recipe.regenerated_file.parent.glob("*.unused-*")
+    (unused,) = RunDirectory.of(recipe).regenerated.parent.glob("*.unused-*")
     assert len(unused.read_text().splitlines()) == 7
 
 
@@ -146,7 +147,7 @@ def test_a_chat_ends_before_the_result_of_an_old_tool_call(make, terse_target):
 def test_other_settings_are_refused_by_name(make, terse_target):
     recipe = make(PROMPTS[:1])
     regenerate(recipe)
-    before = recipe.regenerated_file.read_bytes()
+    before = RunDirectory.of(recipe).regenerated.read_bytes()
     changes = {
         "target.model": {"model": terse_target},
         "regenerate.temperature": {"temperature": 0.5},
@@ -155,7 +156,7 @@ def test_other_settings_are_refused_by_name(make, terse_target):
     for key, change in changes.items():
         with pytest.raises(UserError, match=key):
             regenerate(make(PROMPTS, **change))
-    assert recipe.regenerated_file.read_bytes() == before
+    assert RunDirectory.of(recipe).regenerated.read_bytes() == before
 
 
 @pytest.mark.parametrize("text", ['{"prompt": "mine"}\n', "notes without a newline"])
@@ -181,7 +182,7 @@ def test_validation_without_answers_is_refused_before_anything_is_generated(make
     recipe = make(PROMPTS[:1], data={"regenerate": True, "validation": str(tmp_path / "held.jsonl")})
     with pytest.raises(UserError, match=r"data\.validation has a usable answer"):
         regenerate(recipe)
-    assert not recipe.regenerated_file.exists()
+    assert not RunDirectory.of(recipe).regenerated.exists()
     (tmp_path / "held.jsonl").write_text('{"prompt": "Why?", "response": "Because."}\n')
     assert regenerate(recipe)["generated"] == 1
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from html.parser import HTMLParser
 
 from draftsmith.recipe.schema import Recipe
-from draftsmith.recipe.yaml_file import write_run_recipe
+from draftsmith.run_directory import RunDirectory
 
 
 class Page(HTMLParser):
@@ -51,7 +51,7 @@ def write_run(folder, lines=(), model="model", init_from=None):
     (folder / "draft").mkdir(parents=True)
     draft = {"algorithm": "dflash", "init_from": init_from}
     recipe = Recipe(target={"model": model}, draft=draft, data={"train": "chats"}, output_dir=folder)
-    write_run_recipe(recipe, recipe)
+    RunDirectory.of(recipe).write_recipes(recipe, recipe)
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     (folder / "draft/config.json").write_text("{}")
     return folder

@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from draftsmith.report import save_result, write_report
 from draftsmith.report.history import Curve
+from draftsmith.report.page import save_result, write_report
+from draftsmith.run_directory import RunDirectory
 from tests.report.pages import Page, bench_result, eval_result, logged, validation, write_run
 
 
@@ -17,7 +18,7 @@ from tests.report.pages import Page, bench_result, eval_result, logged, validati
     ],
 )
 def test_the_page_leads_with_whether_serving_got_faster(speedups, answer, figure, tmp_path):
-    page = Page(save_result(tmp_path, "bench", bench_result("org/draft", speedups)))
+    page = Page(save_result(RunDirectory(tmp_path), "bench", bench_result("org/draft", speedups)))
     assert page.attributes("section")[0]["id"] == "verdict"
     assert f"faster? {answer}" in page["verdict"] and figure in page["verdict"]
     assert page["serving"].count("(slower)") == sum(s < 1 for each in speedups.values() for s in each)
@@ -25,11 +26,13 @@ def test_the_page_leads_with_whether_serving_got_faster(speedups, answer, figure
 
 def test_a_missing_section_names_its_command_and_eval_is_not_taken_for_serving(tmp_path):
     run = write_run(tmp_path / "my run")
-    page, files = Page(write_report(run)), f"'{run}/recipe.yaml'"
+    page, files = Page(write_report(RunDirectory(run))), f"'{run}/recipe.yaml'"
     assert f"draftsmith bench {files}" in page["verdict"]
     assert f"draftsmith eval {files}" in page["acceptance"]
     assert "draftsmith train" in page["training"]
-    page = Page(save_result(run, "eval", eval_result(run / "draft", speedup=2.0, longest_context=5000)))
+    page = Page(
+        save_result(RunDirectory(run), "eval", eval_result(run / "draft", speedup=2.0, longest_context=5000))
+    )
     assert "Not measured yet" in page["verdict"] and "2.00×" in page["verdict"]
     assert (
         "Token 1 50% Token 2 25%" in page["acceptance"] and "cut its samples at 4,096" in page["acceptance"]
@@ -41,9 +44,11 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(tmp_path):
         lines = [{"step": 0, "validation": validation(1.5)}, logged(1, validation=validation(1.6))]
         run = write_run(tmp_path / text, lines, model=text, init_from=text)
         save_result(
-            run, "eval", eval_result(run / "draft", text + "\x1b\u202e\ud800" * (text != "plain text"))
+            RunDirectory(run),
+            "eval",
+            eval_result(run / "draft", text + "\x1b\u202e\ud800" * (text != "plain text")),
         )
-        return Page(save_result(run, "bench", bench_result(run / "draft", {1: [2]}, text)))
+        return Page(save_result(RunDirectory(run), "bench", bench_result(run / "draft", {1: [2]}, text)))
 
     text = "\"'></title></pre><script>alert(1)</script><img src=x>{{7*7}}&amp;"
     page, plain = page_with(text), page_with("plain text")
@@ -65,7 +70,7 @@ def test_training_is_summed_by_step_and_a_worse_warm_start_is_flagged(tmp_path):
     run = write_run(tmp_path, lines, init_from="org/published")
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 20, "lo')
-    page = Page(write_report(run))
+    page = Page(write_report(RunDirectory(run)))
     assert "warm start Step 0 Step 10 Acceptance length 1.80 1.70" in page["change"]
     assert "training lowered" in page["change"]
     assert "Target's states 75% 3,000 Draft 25% 1,000" in page["time"]
@@ -83,5 +88,5 @@ def test_a_long_curve_is_averaged_into_few_points():
 
 def test_the_page_does_not_grow_with_the_run(tmp_path):
     lines = [logged(step * 200, 1 / step, validation=validation(1.5)) for step in range(1, 5001)]
-    path = write_report(write_run(tmp_path, lines))
+    path = write_report(RunDirectory(write_run(tmp_path, lines)))
     assert path.stat().st_size < 30_000 and "1,000,000 steps" in Page(path)["training"]

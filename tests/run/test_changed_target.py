@@ -12,8 +12,9 @@ from draftsmith.errors import UserError
 from draftsmith.formats import read_draft, write_draft
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.regenerate.regeneration import regenerate
-from draftsmith.report import save_result, write_report
+from draftsmith.report.page import save_result, write_report
 from draftsmith.run.capture import capture
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import read_target
 from tests.report.pages import Page, bench_result
 
@@ -117,10 +118,10 @@ def test_results_for_other_weights_are_kept_but_not_shown():
     run = Path("finished")
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["eval", "finished.yaml", "--max-new-tokens=3", "--no-baseline"])
-    page = Page(save_result(run, "bench", bench_result(run / "draft", {1: [1.77]}, "target")))
+    page = Page(save_result(RunDirectory(run), "bench", bench_result(run / "draft", {1: [1.77]}, "target")))
     assert "1.77" in page["verdict"] and "tokens a round" in page["acceptance"]
     fine_tune()
-    page = Page(write_report(run))
+    page = Page(write_report(RunDirectory(run)))
     assert "1.77" not in page["body"] and "tokens a round" not in page["acceptance"]
     assert "other weights" in page["verdict"] and "other weights" in page["acceptance"]
     assert json.loads((run / "bench.json").read_text())["runs"][1]["speedup"] == 1.77
@@ -129,7 +130,7 @@ def test_results_for_other_weights_are_kept_but_not_shown():
 def test_outside_a_run_the_page_is_of_the_target_measured_last():
     shutil.copytree("target", "tuned")
     fine_tune("tuned")
-    save_result(Path("out"), "bench", bench_result("finished/draft", {1: [1.77]}, "target"))
+    save_result(RunDirectory(Path("out")), "bench", bench_result("finished/draft", {1: [1.77]}, "target"))
     options = ["--draft=finished/draft", "--prompts=validation.jsonl", "--max-new-tokens=3", "--out=out"]
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["eval", "--target=tuned", *options])
@@ -139,5 +140,5 @@ def test_outside_a_run_the_page_is_of_the_target_measured_last():
 
 def test_released_results_outlast_a_new_export_of_the_same_weights():
     export_again()
-    page = Page(write_report(Path("finished")))
+    page = Page(write_report(RunDirectory(Path("finished"))))
     assert "tokens a round" in page["acceptance"] and "not shown" not in page["body"]

@@ -14,6 +14,7 @@ from draftsmith.formats import write_draft
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import read_target
 from draftsmith.train.trainer import Trainer
 from tests.formats.drafts import make_config, make_teacher, make_tensors
@@ -100,11 +101,11 @@ def test_a_disk_that_fills_in_a_capture_keeps_the_finished_shards(recipe_file, m
     monkeypatch.setattr(filling, "SHARD_TOKENS", 400)
     recipe = recipe_with(recipe_file, "engine.backend=cache", "train.max_steps=1")
     capture(recipe)
-    before = contents(recipe.feature_dir)
+    before = contents(RunDirectory.of(recipe).features)
     write_chats(recipe_file.with_name("chats.jsonl"), count=27)
     with no_room_past(30_000), pytest.raises(UserError, match=r"features.*too large.*same command resumes"):
         capture(recipe)
-    assert contents(recipe.feature_dir) == before
+    assert contents(RunDirectory.of(recipe).features) == before
     capture(recipe)
     train(recipe)
 
@@ -113,7 +114,7 @@ def test_a_disk_that_fills_in_a_capture_keeps_the_finished_shards(recipe_file, m
 def test_a_truncated_cache_is_named(pattern, recipe_file):
     recipe = recipe_with(recipe_file, "engine.backend=cache")
     capture(recipe)
-    [path] = recipe.feature_dir.glob(pattern)
+    [path] = RunDirectory.of(recipe).features.glob(pattern)
     for size in (path.stat().st_size // 2, 0):
         path.write_bytes(path.read_bytes()[:size])
         for command in (train, capture):
@@ -137,14 +138,14 @@ def test_a_truncated_checkpoint_is_named_and_its_remedy_works(recipe_file):
 
 def test_a_folder_that_cannot_be_written_is_named(recipe_file, tmp_path):
     recipe = recipe_with(recipe_file, "train.max_steps=1")
-    for command in (train, capture):
-        with read_only(tmp_path), pytest.raises(UserError, match=r"Cannot write .*run.*Permission denied"):
+    for command, why in ((train, "not a writable folder"), (capture, "Permission denied")):
+        with read_only(tmp_path), pytest.raises(UserError, match=f"Cannot write .*run.*{why}"):
             command(recipe)
     train(recipe)
     before = contents(recipe.output_dir)
     with (
         read_only(recipe.output_dir),
-        pytest.raises(UserError, match=r"Cannot write .*run.*Permission denied"),
+        pytest.raises(UserError, match=r"Cannot write .*run.*not a writable folder"),
     ):
         train(recipe_with(recipe_file, "train.max_steps=2"))
     assert contents(recipe.output_dir) == before

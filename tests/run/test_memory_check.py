@@ -14,6 +14,7 @@ from draftsmith.plan.memory import estimate_training_memory
 from draftsmith.plan.workload import Workload
 from draftsmith.run import memory_check
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import describe
 from draftsmith.train.loop import Loop
 from tests.runs import recipe_with
@@ -26,7 +27,9 @@ def test_a_draft_of_terabytes_is_refused_before_any_work(recipe_file, regenerate
     recipe = recipe_with(recipe_file, "draft.intermediate_size=4000000000", f"data.regenerate={regenerate}")
     with pytest.raises(UserError, match=r"This run needs about [\d.]+ TiB.*smaller draft"):
         train(recipe)
-    assert not recipe.regenerated_file.exists() and not (recipe.output_dir / "recipe.yaml").exists()
+    assert (
+        not RunDirectory.of(recipe).regenerated.exists() and not (recipe.output_dir / "recipe.yaml").exists()
+    )
 
 
 def test_a_run_logs_its_estimate_beside_its_peak(recipe_file, caplog):

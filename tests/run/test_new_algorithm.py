@@ -7,6 +7,7 @@ import torch
 from draftsmith import estimate, load_draft
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from tests.run.test_run import run_json
 from tests.runs import masters_of, recipe_with
 
@@ -24,6 +25,6 @@ def test_a_toy_algorithm_trains_exports_loads_and_decodes(recipe_file, tiny_targ
     draft = load_draft(folder, tiny_target).draft
     trained = masters_of(recipe.output_dir)["guess.2.weight/master"]
     assert draft.config.algorithm == "toy" and torch.equal(draft.guess[2].weight, trained.bfloat16().float())
-    arguments = ("--prompts", recipe.regenerated_file, "--max-new-tokens", 16)
+    arguments = ("--prompts", RunDirectory.of(recipe).regenerated, "--max-new-tokens", 16)
     result = run_json(capsys, "eval", recipe.output_dir / "recipe.yaml", *arguments)
     assert result["identical"] == result["answers"] == 6 and result["acceptance_length"] > 2

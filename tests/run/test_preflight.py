@@ -17,6 +17,7 @@ from draftsmith.ops import attention, device, flash, fp8, kernels
 from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train import kernel_check
 from draftsmith.train.job import describe
 from draftsmith.train.kernel_check import check_kernels
@@ -116,7 +117,7 @@ def test_a_run_with_no_right_path_stops_before_regenerating(recipe_file, monkeyp
     recipe = recipe_with(recipe_file, "train.precision=bf16", "data.regenerate=true")
     with pytest.raises(UserError, match=r"Even on the plain path.*train\.precision=fp32"):
         train(recipe)
-    assert not recipe.regenerated_file.exists()
+    assert not RunDirectory.of(recipe).regenerated.exists()
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

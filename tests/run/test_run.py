@@ -16,6 +16,7 @@ from draftsmith.errors import Interrupted, UserError
 from draftsmith.features.local import LocalSource
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train import checkpoints
 from draftsmith.train.trainer import Trainer
 from tests import tiny
@@ -56,7 +57,7 @@ def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recip
     recipe = recipe_with(recipe_file, *options, "data.validation_fraction=0")
     draft = train(recipe)
     assert "vllm serve" in capsys.readouterr().out
-    arguments = ("--draft", draft, "--prompts", recipe.regenerated_file, "--max-new-tokens", 16)
+    arguments = ("--draft", draft, "--prompts", RunDirectory.of(recipe).regenerated, "--max-new-tokens", 16)
     result = run_json(capsys, "eval", "--target", tiny_target, *arguments)
     assert result["identical"] == result["answers"] == 6
     assert result["acceptance_length"] > 2 and result["target_passes"] < 0.6 * result["tokens"]

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.features.local import LocalSource
 from draftsmith.recipe.schema import Section
-from draftsmith.recipe.yaml_file import read_run_recipe
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train import loop
 from tests import tiny
 from tests.run.test_faults import contents
@@ -67,7 +67,7 @@ def test_greedy_answers_of_other_weights_are_refused_even_if_they_are_stamped_as
     ours = recipe_with(recipe_file, *options)
     rows = [[*map(json.loads, (train(r).parent / "regenerated.jsonl").open())] for r in (ours, theirs)]
     mixed = [own | {"messages": row["messages"]} for own, row in zip(*rows, strict=True)]
-    ours.regenerated_file.write_text("".join(json.dumps(row) + "\n" for row in mixed))
+    RunDirectory.of(ours).regenerated.write_text("".join(json.dumps(row) + "\n" for row in mixed))
     with pytest.raises(UserError, match="was written by other weights"):
         train(ours)
 
@@ -92,10 +92,10 @@ def test_a_runs_recipe_holds_what_was_asked_so_that_changes_derive_anew(recipe_f
     warm = recipe_with(
         run / "recipe.yaml", f"draft.init_from={run / 'draft'}", f"output_dir={tmp_path / 'b'}"
     )
-    rates = [read_run_recipe(folder).train.lr for folder in (run, train(warm).parent)]
+    rates = [RunDirectory(folder).read_recipe().train.lr for folder in (run, train(warm).parent)]
     assert rates[1] == pytest.approx(rates[0] / 5, rel=1e-2)
     other = train(recipe_with(run / "recipe.yaml", "draft.algorithm=dflash", f"output_dir={tmp_path / 'c'}"))
-    assert read_run_recipe(other.parent).draft.layers == 5
+    assert RunDirectory(other.parent).read_recipe().draft.layers == 5
 
 
 def test_a_finished_run_refuses_new_settings_and_records_none(recipe_file):
@@ -105,7 +105,7 @@ def test_a_finished_run_refuses_new_settings_and_records_none(recipe_file):
         train(recipe_with(recipe_file, ONE_STEP, "train.lr=0.5"))
     assert contents(run) == before
     train(recipe_with(recipe_file, ONE_STEP, "train.log_every=7"))
-    assert read_run_recipe(run).train.log_every == 1
+    assert RunDirectory(run).read_recipe().train.log_every == 1
 
 
 def test_epochs_and_max_steps_never_ignore_each_other_in_silence(recipe_file, caplog):

@@ -12,6 +12,7 @@ from draftsmith.distributed.group import Group
 from draftsmith.distributed.world import World, join_world
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import ParallelSection
+from draftsmith.run_directory import RunDirectory
 from draftsmith.train.checkpoints import Checkpoints
 from tests.features.helpers import Child, as_rank
 
@@ -25,7 +26,7 @@ def rank_of(folder, whole, rank, size, keep=1):
     holder = SimpleNamespace(
         state=state.copy, own_rows=lambda key: group.own_rows(len(whole[key])), publish=int
     )
-    return Checkpoints(folder / "checkpoints", keep, World(shards=group)), holder
+    return Checkpoints(RunDirectory(folder), keep, World(shards=group)), holder
 
 
 def save(folder, step, ranks, size, whole=SMALL, keep=1):
@@ -87,7 +88,7 @@ def test_kills_in_a_save_and_in_a_removal_leave_the_whole_checkpoint(tmp_path, c
 def resume_in_a_folder_of_its_own(rank, folder):
     with as_rank(rank, 2, folder / "rendezvous"), join_world(ParallelSection()) as world:
         with pytest.raises(UserError, match="shared storage"):
-            Checkpoints(folder / str(rank) / "checkpoints", 1, world).latest()
+            Checkpoints(RunDirectory(folder / str(rank)), 1, world).latest()
         world.barrier()
 
 

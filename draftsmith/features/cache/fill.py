@@ -23,6 +23,7 @@ from draftsmith.features.cache import shards
 from draftsmith.features.source import PACKS_AHEAD, FeatureSource, HiddenStates, StatesRequest
 from draftsmith.host import format_size
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.info import CaptureSpec
 from draftsmith.transport.record import Layout
@@ -33,7 +34,7 @@ SHARD_TOKENS = 1 << 17  # what a killed writer loses at most
 
 
 def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device) -> None:
-    folder, layout = recipe.feature_dir, spec.layout(recipe.cache.fp8)
+    folder, layout = RunDirectory.of(recipe).features, spec.layout(recipe.cache.fp8)
     try:
         missing = _missing_shards(_open_for_writing(recipe, layout), corpus)
         if missing:
@@ -53,8 +54,8 @@ def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.
 def _open_for_writing(recipe: Recipe, layout: Layout) -> shards.CacheFiles:
     ends = load_embedding_and_head(recipe.target, "cpu")
     header = shards.describe(layout, recipe.target.model, ends.fingerprint)
-    shards.create(recipe.feature_dir, header)
-    return shards.CacheFiles(recipe.feature_dir, header, ("dtype", "fp8"), ends.old_fingerprint)
+    shards.create(RunDirectory.of(recipe).features, header)
+    return shards.CacheFiles(RunDirectory.of(recipe).features, header, ("dtype", "fp8"), ends.old_fingerprint)
 
 
 def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.ndarray]:
@@ -68,8 +69,9 @@ def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.nd
 
 
 def _check_space(recipe: Recipe, needed: int) -> None:
-    free = shutil.disk_usage(recipe.feature_dir).free
-    sizes = f"The states need {format_size(needed)}, and {recipe.feature_dir} has {format_size(free)} free."
+    folder = RunDirectory.of(recipe).features
+    free = shutil.disk_usage(folder).free
+    sizes = f"The states need {format_size(needed)}, and {folder} has {format_size(free)} free."
     if needed > free:
         raise UserError(f"{sizes} Set cache.dir, cache.fp8=true or data.max_rows, or train without a cache.")
     logger.info("%s", sizes)
@@ -81,8 +83,8 @@ def _claim(recipe: Recipe, names: list[str]) -> Iterator[str]:
     shown = track(names, "Capturing", console=console, disable=not console.is_terminal)
     for turn, timeout in ((shown, 0), (names, -1)):
         for number, name in enumerate(turn, 1):
-            with suppress(Timeout), FileLock(recipe.feature_dir / f"{name}.lock", timeout):
-                if not (recipe.feature_dir / f"{name}.index").exists():
+            with suppress(Timeout), FileLock(RunDirectory.of(recipe).features / f"{name}.lock", timeout):
+                if not (RunDirectory.of(recipe).features / f"{name}.index").exists():
                     yield name
                     if not console.is_terminal:
                         logger.info("Wrote shard %d of %d.", number, len(names))

@@ -19,6 +19,7 @@ from draftsmith.features.reading import Prefetcher, RowRange, find_ranges, gathe
 from draftsmith.features.sizes import pack_rows
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
 from draftsmith.target.info import CaptureSpec
 
@@ -44,11 +45,12 @@ class CacheSource(_Prefetching):
     def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
         super().__init__(ends)
         header = shards.describe(spec.layout(), spec.target.name, ends.fingerprint)
-        self.files = shards.CacheFiles(recipe.feature_dir, header, old_fingerprint=ends.old_fingerprint)
+        self.folder = RunDirectory.of(recipe).features
+        self.files = shards.CacheFiles(self.folder, header, old_fingerprint=ends.old_fingerprint)
         self.layout, self.places = self.files.layout, self.files.locate(shards.sample_names(corpus))
         if missing := int((self.places["rows"] == 0).sum()):
             raise UserError(
-                f"{recipe.feature_dir} lacks {missing:,} of the {len(self.places):,} samples. Run "
+                f"{self.folder} lacks {missing:,} of the {len(self.places):,} samples. Run "
                 "`draftsmith capture` with this recipe to add them."
             )
 
@@ -78,7 +80,7 @@ class GpuDirectSource(CacheSource):
             self._file(0).load_storage(self._buffer.untyped_storage()[: shards.PAGE])
         except (OSError, RuntimeError, AttributeError) as error:
             raise UserError(
-                f"GPUDirect Storage cannot read {recipe.feature_dir}: {error}. Remove cache.gpudirect."
+                f"GPUDirect Storage cannot read {self.folder}: {error}. Remove cache.gpudirect."
             ) from None
 
     def read(self, request: StatesRequest) -> HiddenStates:

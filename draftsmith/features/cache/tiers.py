@@ -27,6 +27,7 @@ from draftsmith.features.source import FeatureSource, HiddenStates, StatesReques
 from draftsmith.host import GIB, check_host_memory, format_size
 from draftsmith.ops.device import to_device
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.transport.record import Layout
 
 logger = logging.getLogger(__name__)
@@ -67,13 +68,14 @@ class Tiers:
                 os.ftruncate(self._descriptors[-1], max(size, 1))
                 continue
             try:
-                recipe.feature_dir.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=recipe.feature_dir) as file:
+                folder = RunDirectory.of(recipe).features
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=folder) as file:
                     os.posix_fallocate(file.fileno(), 0, size)  # a full disk would later be a SIGBUS
                     self._descriptors.append(os.dup(file.fileno()))
             except OSError as error:
                 raise UserError(
-                    f"Cannot reserve {format_size(size)} in {recipe.feature_dir}: {error.strerror}. "
+                    f"Cannot reserve {format_size(size)} in {folder}: {error.strerror}. "
                     "Lower cache.disk_gib, or set cache.dir."
                 ) from None
         return " ".join(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in self._descriptors)

@@ -10,6 +10,7 @@ from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port
 from draftsmith.errors import UserError
 from draftsmith.features.sizes import stream_sizes
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import CaptureSpec
 from draftsmith.transport.store import Link, route_to
 from draftsmith.transport.writer import Settings
@@ -47,7 +48,7 @@ class Services:
     def _log(self, name: str, host: str, port: int) -> Path:
         """Nodes may share the run directory."""
         suffix = f"-{host}-{port}" if self.has_fixed_ports else ""
-        return self.recipe.output_dir / "logs" / f"{name}{suffix}.log"
+        return RunDirectory.of(self.recipe).logs / f"{name}{suffix}.log"
 
     def start_master(self) -> str:
         """Its address. If the recipe gives one, nothing starts."""

@@ -1,0 +1,46 @@
+"""Which draft and target a result was made for."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from draftsmith.target.fingerprint import find_fingerprint
+from draftsmith.target.weight_files import find_config
+
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "mask_embedding.pt")
+
+
+def identify_draft(draft: str | Path) -> str:
+    """A digest of a folder's config and weights. A Hub id stands for itself, with its commit."""
+    folder = Path(draft).expanduser()
+    if not (folder / "config.json").is_file():
+        cached = find_config(str(draft))
+        return f"{draft}@{cached.parent.name}" if cached else str(draft)
+    digest = hashlib.sha256(_config_without_target(folder))
+    for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            if path.suffix == ".safetensors":  # the header's order varies between saves of equal weights
+                file.seek(min(8 + int.from_bytes(file.read(8), "little"), path.stat().st_size))
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()[:16]
+
+
+def _config_without_target(draft: Path) -> bytes:
+    """As version 1 of an export spelt it, so that the same draft keeps its results when exported again."""
+    content = (draft / "config.json").read_bytes()
+    with suppress(ValueError, LookupError, TypeError):
+        config = json.loads(content)
+        del config["draftsmith"]["target_fingerprint"]
+        config["draftsmith"]["format_version"] = 1
+        return (json.dumps(config, indent=2) + "\n").encode()
+    return content
+
+
+def identify_target(target: str, draft: str) -> str | None:
+    """The target's fingerprint. If it is out of reach from here, the one that the draft was made for."""
+    if fingerprint := find_fingerprint(target):
+        return fingerprint
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads(Path(draft, "config.json").read_bytes())["draftsmith"]["target_fingerprint"]
+    return None

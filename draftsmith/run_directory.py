@@ -1,0 +1,295 @@
+"""The run directory: its paths, which files are its own, and what each stored thing was made from."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from draftsmith.atomic import replacing, starts_with, write_whole
+from draftsmith.errors import UserError
+from draftsmith.recipe.schema import Recipe, Section
+from draftsmith.recipe.yaml_file import RESOLVED_RECIPE, RUN_MARK, RUN_RECIPE, load_recipe
+from draftsmith.redaction import without_secrets
+
+SPLIT_VERSION, CHECKPOINT_VERSION, RESULT_VERSION = "1", "2", 2
+RESULTS = ("eval", "bench")
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
+
+class RunDirectory:
+    """Also the folder that `eval` and `bench` report to, which need not hold a run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / RUN_RECIPE
+        self.resolved_recipe = path / RESOLVED_RECIPE
+        self.regenerated = path / "regenerated.jsonl"
+        self.tokens = path / "tokens"
+        self.split = path / "split.safetensors"  # the corpus's fingerprint, and a hash of each trained chat
+        self.features = path / "features"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.trace = path / "trace.json"
+        self.tensorboard = path / "tensorboard"
+        self.wandb_id = path / "wandb-run-id"
+        self.logs = path / "logs"
+        self.draft = path / "draft"
+        self.report = path / "report.html"
+        self.results = {name: path / f"{name}.json" for name in RESULTS}
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunDirectory":
+        """With the three paths that a recipe can move elsewhere."""
+        run = cls(recipe.output_dir)
+        run.regenerated = recipe.regenerate.output or run.regenerated
+        run.tokens = recipe.data.cache_dir or run.tokens
+        run.features = recipe.cache.dir or run.features
+        return run
+
+    @classmethod
+    def of_draft(cls, draft: str) -> "RunDirectory":
+        """The run that exported it. Any other draft gets a folder of its own in `runs/reports/`."""
+        path = Path(draft).expanduser()
+        for export in (path, path.resolve()):
+            run = cls(export.parent)
+            if export == run.draft and run.is_run():
+                return run
+        source = path.resolve() if path.exists() else path
+        name = re.sub(r"[^\w.-]+", "-", source.name)[:48]
+        return cls(Path("runs/reports") / f"{name}-{hashlib.sha256(bytes(source)).hexdigest()[:8]}")
+
+    def is_run(self) -> bool:
+        return starts_with(self.recipe, RUN_MARK)
+
+    # Writing: one writer at a time, and never over someone else's files.
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """For training. Only the first rank takes the lock, but each checks, so that none starts alone."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        replaced = (self.recipe, self.resolved_recipe, self.metrics, self.checkpoints, self.trace, self.split)
+        remedy = "choose another output_dir."
+        try:
+            # Listed first: a run that starts meanwhile writes its recipe before its other files.
+            found = [path for path in replaced if path.exists()]
+            if self.is_run():
+                self.check_writable()
+            elif found:
+                raise UserError(f"{found[0]} is not from a Draftsmith run. Move it, or {remedy}")
+            else:
+                self.check_writable(*RESULTS)  # `eval` and `bench` may have been here first
+            self.path.mkdir(parents=True, exist_ok=True)
+            if os.environ.get("RANK", "0") == "0":
+                lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Stop it, or {remedy}") from None
+        except OSError as error:
+            raise UserError(f"{self._cannot_write(error)} Mend that, or {remedy}") from None
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in CANNOT_WRITE:
+                raise
+            raise UserError(f"{self._cannot_write(error)} Mend that, and the same command resumes.") from None
+        finally:
+            lock.release()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For the files that `train`, `eval` and `bench` may all write."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path / ".report.lock"):
+                yield
+        except OSError as error:
+            raise UserError(self._cannot_write(error)) from None
+
+    def _cannot_write(self, error: OSError) -> str:
+        return f"Cannot write to {error.filename or self.path}: {error.strerror}."
+
+    def check_writable(self, *results: str) -> None:
+        """Refuse a folder that cannot take the report and these results. Call it before long work."""
+        nearest = next(filter(os.path.exists, (self.path, *self.path.absolute().parents)))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(
+                f"Cannot write to {self.path}: {nearest} is not a writable folder. Choose another."
+            )
+        foreign = [self.results[name] for name in results if not self.read_result(name)]
+        if not starts_with(self.report, "<!doctype html>\n<!-- Written by Draftsmith."):
+            foreign.append(self.report)
+        for path in foreign:
+            if path.exists() and path.stat().st_size:
+                raise UserError(f"{path} is not from this version of Draftsmith, or is damaged. Move it.")
+        if results:  # `train` writes the run's recipe anew, but `eval` and `bench` must be able to read it
+            self.read_recipe()
+
+    # What each stored thing was made from.
+
+    def write_recipes(self, asked: Recipe, resolved: Recipe) -> None:
+        given = {
+            name: section.model_dump(mode="json", exclude_defaults=True)
+            | section.model_dump(mode="json", exclude_unset=True)
+            for name, section in asked
+            if isinstance(section, Section)
+        }
+        used = resolved.model_dump(mode="json", exclude={"output_dir"})
+        if resolved.train.max_steps is not None:
+            del used["train"]["epochs"]
+        for path, tree, meaning in (
+            (self.recipe, given, "what was asked of the run in this folder. Keep this line."),
+            (self.resolved_recipe, used, f"every value that the run used. Edit {RUN_RECIPE} instead."),
+        ):
+            tree = without_secrets({section: keys for section, keys in tree.items() if keys})
+            text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+            write_whole(path, f"{RUN_MARK} (format 2): {meaning}\n{text}".encode())
+
+    def read_recipe(self) -> Recipe | None:
+        """With every value that the run used. None unless the folder holds a run."""
+        if not self.is_run():
+            return None
+        return load_recipe(self.resolved_recipe if self.resolved_recipe.exists() else self.recipe)
+
+    def held_out(self, fingerprint: str) -> Path:
+        """The chats that a corpus holds out. Later edits to its sources do not reach this copy."""
+        return self.path / f"held-out-{fingerprint[:8]}.jsonl"  # a name that no user's file has
+
+    def write_held_out(self, fingerprint: str, lines: Iterable[bytes]) -> None:
+        with replacing(self.held_out(fingerprint)) as partial, partial.open("wb") as file:
+            file.writelines(lines)
+
+    def write_split(self, fingerprint: str, trained_keys: np.ndarray) -> None:
+        header = {"version": SPLIT_VERSION, "fingerprint": fingerprint}
+        write_whole(self.split, save({"trained": trained_keys}, header))
+
+    def read_split(self) -> tuple[str, np.ndarray]:
+        with _open_tensors(self.split, "np", "Delete it, and run again.") as split:
+            if (split.metadata() or {}).get("version") != SPLIT_VERSION:
+                raise UserError(f"{self.split} is not from this version of Draftsmith. Move it, or upgrade.")
+            return split.metadata()["fingerprint"], split.get_tensor("trained")
+
+    def corpus_fingerprint(self) -> str | None:
+        """Of the corpus that the run was trained on. The first release kept it only in checkpoints."""
+        if self.split.exists():
+            return self.read_split()[0]
+        for step in reversed(self.saved_steps()):
+            with suppress(UserError, KeyError):  # resuming says what is wrong with it
+                return self.read_identity(step)["the tokenised data's fingerprint"]
+        return None
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08}"
+
+    def shards(self, step: int) -> list[Path]:
+        """A checkpoint's files in order, or none if any is missing."""
+        try:
+            files = sorted(self.checkpoint(step).iterdir())
+        except FileNotFoundError:  # another rank has just removed it
+            return []
+        paths = [path for path in files if path.match("shard-*-of-?????.safetensors")]
+        return paths if paths and len(paths) == int(paths[0].stem.rpartition("-")[2]) else []
+
+    def begun_steps(self) -> list[int]:
+        """The steps that have a checkpoint, whole or not, in order."""
+        return sorted(int(folder.name[-8:]) for folder in self.checkpoints.glob("step-" + "[0-9]" * 8))
+
+    def saved_steps(self) -> list[int]:
+        return [step for step in self.begun_steps() if self.shards(step)]
+
+    def read_identity(self, step: int) -> dict[str, Any]:
+        """What a checkpoint was made from. Version 1 knew models by name, and not by fingerprint."""
+        with open_shard(self.shards(step)[0], "np") as shard:
+            header = shard.metadata() or {}
+        if (version := header.get("version")) not in ("1", CHECKPOINT_VERSION):
+            raise UserError(f"{self.checkpoint(step)} has format {version}. Upgrade Draftsmith to read it.")
+        return json.loads(header["identity"])
+
+    def read_result(self, name: str) -> dict[str, Any] | None:
+        """Its `draftsmith` key says which draft and target it was measured on."""
+        try:
+            result = json.loads(self.results[name].read_bytes())
+            return result if result["draftsmith"]["format_version"] in (1, RESULT_VERSION) else None
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+
+def open_shard(path: Path, framework: str) -> safe_open:
+    return _open_tensors(path, framework, f"Remove {path.parent} to resume from the checkpoint before.")
+
+
+def _open_tensors(path: Path, framework: str, remedy: str) -> safe_open:
+    try:
+        return safe_open(path, framework)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+
+
+HASH = "[0-9a-f]{16}"
+# The ends of paths that only Draftsmith writes.
+OWN_NAMES = re.compile(
+    rf"""/(
+        {HASH}(\.partial)?/(\w+\.bin|corpus\.json|dropped\.jsonl|held-out\.jsonl|split\.safetensors)
+        | {HASH}\.(lock|states|index)
+        | cache\.lock
+        | held-out-[0-9a-f]{{8}}\.jsonl
+        | split\.safetensors
+        | [^/]+\.unused-[0-9a-f]{{8}}
+        | logs/(bench|regenerate)-[\w-]+\.log
+    )(\.partial)?$""",
+    re.VERBOSE,
+)
+# Files with common names, and what ours hold within their first or last bytes.
+MARKS = {
+    **dict.fromkeys(["config.json", "eval.json", "bench.json"], b'"draftsmith": {'),
+    "cache.json": b'"aux_layers": [',
+    "report.html": b"<!-- Written by Draftsmith.",
+}
+MARKED_BYTES = 4096
+
+
+def is_output(file: Path, searched: Path) -> bool:
+    """Whether Draftsmith wrote this file, which was found below the folder `searched`.
+
+    A run's folder may hold the user's data too. What is written before the run's recipe is recognised
+    without it, so that the first start and every resume read the same rows.
+    """
+    file = file.absolute()
+    run, finished = RunDirectory(file.parent), file.parent / file.name.removesuffix(".partial")
+    if OWN_NAMES.search(file.as_posix()):
+        return True
+    if finished.name in MARKS:
+        return _is_marked(file, MARKS[finished.name])
+    if finished.name in ("README.md", "model.safetensors", "mask_embedding.pt"):  # of an export
+        return _is_marked(file.with_name("config.json"), MARKS["config.json"])
+    if (
+        finished == run.regenerated
+        and run.path != searched.absolute()
+        and starts_with(file, '{"regenerated": ')
+    ):
+        return True  # of a run that has not begun to train
+    if finished in (run.recipe, run.resolved_recipe, run.metrics, run.trace, run.wandb_id, run.regenerated):
+        return run.is_run()
+    if file.match("logs/*.log"):
+        return RunDirectory(file.parent.parent).is_run()
+    folders = (folder for folder in file.parents if folder.name in ("checkpoints", "tensorboard", "wandb"))
+    return any(RunDirectory(folder.parent).is_run() for folder in folders)
+
+
+def _is_marked(path: Path, mark: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            head = file.read(MARKED_BYTES)
+            file.seek(max(os.fstat(file.fileno()).st_size - MARKED_BYTES, 0))
+            return mark in head or mark in file.read(MARKED_BYTES)
+    except OSError:
+        return False
