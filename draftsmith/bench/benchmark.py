@@ -1,9 +1,6 @@
 """Time a server without the draft, then with it, on the same requests."""
 
-import itertools
 import logging
-import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +13,11 @@ from draftsmith.bench.replay import Pass, replay
 from draftsmith.bench.requests import RequestSet
 from draftsmith.bench.summary import Timing, summarise
 from draftsmith.data.template import load_template
+from draftsmith.engines.adapter import python_of
 from draftsmith.engines.client import Expected, Server
-from draftsmith.engines.launch import Launcher, find_engine
+from draftsmith.engines.launch import Launcher
+from draftsmith.engines.probe import check_version, find_engine
 from draftsmith.engines.support import min_versions, serve_commands, serve_notes, serving_problems
-from draftsmith.engines.versions import check_engine_version
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
@@ -88,17 +86,20 @@ class _Bench:
     def start_servers(self, section: EngineSection, logs: Path) -> str:
         assert self.checkpoint and self.subject.draft
         check_no_secret_is_masked(section)
-        engine = find_engine(section, "--python")
+        engine, version = find_engine(section, "--python")
         self.checkpoint = without_copies(self.checkpoint, self.subject.target)
         config = self.checkpoint.config
-        if problems := serving_problems(config, self.info)[engine]:
+        if problems := serving_problems(config, self.info)[engine.key]:
             raise UserError(
                 " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
             )
-        python = str(section.python or sys.executable)
-        check_engine_version(python, engine, min_versions(config)[engine], "This draft")
+        check_version(python_of(section), engine, version, min_versions(config)[engine.key], "This draft")
         depths = sorted(set(self.options.draft_tokens) or {-(-config.depth // part) for part in (4, 2, 1)})
-        flags = {depth: self._speculation(engine, depth) for depth in depths}
+        draft, flags = str(Path(self.subject.draft).expanduser()), {}
+        for depth in depths:
+            timed_config = replace(config, depth=depth)
+            timed_config.check()
+            flags[depth] = engine.draft_flags(draft, timed_config)
         workload = self._workload(self.info.max_positions)
         launcher = Launcher(engine, section, self.subject.target, self.template, workload.longest)
         with launcher.start(logs / "bench-no-draft") as [server]:
@@ -113,7 +114,7 @@ class _Bench:
         if all(timing.draft_tokens == 0 for timing in self.timings):
             raise failures[depths[-1]]
         self.warnings += [f"With {depth} draft tokens: {error}" for depth, error in failures.items()]
-        return engine
+        return engine.key
 
     def use_servers(self, urls: Urls, timeout: float) -> str:
         expected = Expected(self.subject.target.model, self.template, urls.served_model, "--served-model")
@@ -123,14 +124,6 @@ class _Bench:
         self._time_baseline(plain, self._workload(limit))
         self._time_draft(drafting, None, is_compared=True)
         return drafting.model.owned_by or "unknown"
-
-    def _speculation(self, engine: str, depth: int) -> list[str]:
-        """The flags of the printed serve command, so that what is timed is what the user is told to run."""
-        assert self.checkpoint and self.subject.draft
-        config, draft = replace(self.checkpoint.config, depth=depth), Path(self.subject.draft).expanduser()
-        config.check()
-        words = shlex.split(serve_commands(draft, config, self.info)[engine])
-        return list(itertools.dropwhile(lambda word: not word.startswith("--speculative"), words))
 
     def _workload(self, limit: int) -> RequestSet:
         count = self.options.count(self.loads[-1], len(self.chats))

@@ -10,7 +10,6 @@ from draftsmith.errors import UserError
 from draftsmith.evaluate.options import AnswerOptions
 from draftsmith.recipe.schema import EngineSection, Recipe
 
-ENGINES = ("vllm", "sglang")
 USUAL_REQUESTS, WAVES = 32, 4  # a pass has at least this many requests, and this many for each client
 WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
 
@@ -55,10 +54,12 @@ def choose_servers(
                 "--tensor-parallel and --draft-tokens."
             )
         return section, Urls(url, baseline_url, served_model)
-    if engine and engine not in ENGINES:
-        raise UserError(f"--engine must be {' or '.join(ENGINES)}, not {engine!r}.")
+    from draftsmith.engines.registry import SERVING_ENGINES  # imports torch
+
+    if engine and engine not in SERVING_ENGINES:
+        raise UserError(f"--engine must be {' or '.join(SERVING_ENGINES)}, not {engine!r}.")
     keys = section.model_dump() | {"replicas": 1}
-    if engine and section.backend in ENGINES and engine != section.backend:
+    if engine and section.backend in SERVING_ENGINES and engine != section.backend:
         keys |= {"python": None, "args": ""}  # these are the other engine's
     given = {"backend": engine, "python": python, "args": args, "tensor_parallel": tensor_parallel}
     return EngineSection(**keys | {key: value for key, value in given.items() if value is not None}), None

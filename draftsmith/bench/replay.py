@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.progress import track
 
 from draftsmith.data.template import ChatTemplate
-from draftsmith.engines import counters
+from draftsmith.engines.adapter import Acceptance
 from draftsmith.engines.client import Reply, Server, completion
 from draftsmith.engines.dispatch import dispatch
+from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.sampling import Sampling
 
@@ -22,7 +23,7 @@ class Pass:
     answers: list[list[int]]  # in the requests' order
     seconds: float
     waited: float  # the requests' seconds, summed
-    acceptance: counters.Acceptance | None
+    acceptance: Acceptance | None
 
     @property
     def tokens(self) -> int:
@@ -39,15 +40,15 @@ def replay(
     stops: bool = False,
 ) -> Pass:
     """Send `count` requests, going round the list. Unless it `stops`, an answer runs to its full length."""
-    salt = uuid.uuid4().hex
+    salt, engine = uuid.uuid4().hex, SERVING_ENGINES.get(server.model.owned_by or "")
 
     def body(index: int) -> dict[str, Any]:
         lap, place = divmod(index, len(requests))
         sent = completion(requests[place], sampling, template)
         # Prompts may share cached prefixes with each other, but none finds itself there from an earlier lap.
         sent["cache_salt"] = f"{salt}-{lap}"
-        if server.model.owned_by == "sglang":
-            sent["return_spec_tokens_details"] = True
+        if engine and engine.counter_request:
+            sent[engine.counter_request] = True
         return sent if stops else sent | {"ignore_eos": True, "stop_token_ids": []}
 
     console, before = Console(stderr=True), server.metrics()
@@ -60,9 +61,12 @@ def replay(
     ):
         assert isinstance(reply, Reply)
         replies[index], end = reply, time.perf_counter()
+    additions, after = [reply.model_extra or {} for reply in replies.values()], server.metrics()
+    # Behind a proxy, a server may not say which engine it is.
+    counts = (each.acceptance(additions, before, after) for each in SERVING_ENGINES.values())
     return Pass(
         [replies[index].tokens(template) for index in range(count)],
         end - start,
         sum(reply.seconds for reply in replies.values()),
-        counters.from_replies(replies.values()) or counters.from_metrics(before, server.metrics()),
+        next(filter(None, counts), None),
     )

@@ -15,7 +15,12 @@ from draftsmith.launcher import end_with_launcher
 from draftsmith.redaction import redact
 
 # Only the rank that regenerates writes to these, and it may be any rank.
-ANY_RANK_LOGGERS = ("draftsmith.engines.serving", "draftsmith.regenerate.regeneration.progress")
+ANY_RANK_LOGGERS = (
+    "draftsmith.engines.launch",
+    "draftsmith.engines.client",
+    "draftsmith.engines.dispatch",
+    "draftsmith.regenerate.regeneration.progress",
+)
 
 app = typer.Typer(
     help="Train speculative-decoding drafts that vLLM and SGLang serve.",

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from draftsmith.engines.registry import ENGINES
 from draftsmith.redaction import redact
 from draftsmith.transport.store import Lost
 from draftsmith.transport.writer import Ticket
@@ -46,7 +47,7 @@ class Replica:
 class Replicas:
     def __init__(self, backend: str, urls: list[str], timeout: float, first: int = 0) -> None:
         """Ranks start at different replicas, by `first`."""
-        self.backend = backend
+        self.engine = ENGINES[backend]
         self.all = [Replica(urls[(first + index) % len(urls)]) for index in range(len(urls))]
         self._timeout = httpx.Timeout(timeout, connect=10)
         self._lock = threading.Lock()
@@ -82,14 +83,7 @@ class Replicas:
         return answer
 
     def _generate(self, url: str, documents: list[list[int]], ticket: Ticket) -> list[int]:
-        greedy = {"temperature": 0, "repetition_penalty": 1}
-        if self.backend == "sglang":
-            sampling = greedy | {"max_new_tokens": 1, "custom_params": {"draftsmith": ticket}}
-            body = {"input_ids": documents, "sampling_params": sampling, "return_hidden_states": True}
-            return [reply["output_ids"][0] for reply in self._post(f"{url}/generate", body)]
-        body = greedy | {"prompt": documents, "max_tokens": 1, "return_token_ids": True}
-        reply = self._post(f"{url}/v1/completions", body | {"kv_transfer_params": {"draftsmith": ticket}})
-        return [choice["token_ids"][0] for choice in reply["choices"]]
+        return self.engine.capture(lambda path, body: self._post(url + path, body), documents, ticket)
 
     def _post(self, url: str, body: dict) -> Any:
         response = _http().post(url, json=body, timeout=self._timeout)

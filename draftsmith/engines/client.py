@@ -67,10 +67,9 @@ class _Usage(BaseModel):
     completion_tokens: int | None = None
 
 
-class Reply(BaseModel):
+class Reply(BaseModel, extra="allow"):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
-    sglext: dict[str, Any] | None = None  # SGLang's additions
     seconds: float = 0
 
     def tokens(self, template: ChatTemplate) -> list[int]:

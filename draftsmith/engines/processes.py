@@ -23,13 +23,11 @@ PORTS = range(20000, 32000)
 LOG_LINES = 15
 # An engine that saw these would take itself for a rank of the trainers.
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-ENGINE_DEFAULTS = {
-    # A replica is on one node. Unless told so, engines look for their address by way of a public DNS server.
-    **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), LOOPBACK),
-    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
-    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "PYTHONUNBUFFERED"), "1"),
-    # The context has spare positions past the longest sample, which are never run.
-    **dict.fromkeys(("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"), "1"),
+DEFAULT_VARIABLES = {
+    "GLOO_SOCKET_IFNAME": "lo",  # a replica is on one node
+    "NCCL_SOCKET_IFNAME": "lo",
+    "DO_NOT_TRACK": "1",
+    "PYTHONUNBUFFERED": "1",
 }
 
 
@@ -48,7 +46,7 @@ class Service:
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
-                env=ENGINE_DEFAULTS | inherited | variables,
+                env=DEFAULT_VARIABLES | inherited | variables,
                 start_new_session=True,
             )
 
@@ -81,17 +79,6 @@ def stop(services: Collection[Service]) -> None:
         service.process.send_signal(signal.SIGCONT)  # it may be frozen
     for service in services:
         service.process.wait()
-
-
-def split_args(args: str) -> list[str]:
-    """The user's flags for vLLM or SGLang."""
-    try:
-        words = shlex.split(args)
-    except ValueError as error:
-        raise UserError(f"The engine's arguments are not valid shell text: {error}.") from None
-    if any(word.startswith(("--api-key", "--api_key")) for word in words):
-        raise UserError("Remove --api-key from the engine's arguments. Draftsmith sends its engines no key.")
-    return words
 
 
 def free_port(host: str = LOOPBACK, port: int = 0) -> int:

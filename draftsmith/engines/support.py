@@ -1,36 +1,31 @@
 """Which engines compute a draft as it was trained, and how to start them."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.version import Version
 
-from draftsmith.engines.sglang import support as sglang
-from draftsmith.engines.vllm import support as vllm
+from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.architecture import names_its_architecture, target_architecture
 from draftsmith.target.info import TargetInfo
 
-ENGINES = {"vllm": vllm, "sglang": sglang}
-ENGINE_NAMES: dict[str, str] = {key: engine.NAME for key, engine in ENGINES.items()}
-
 
 def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
-    """For `vllm` and `sglang`, what that engine would refuse or compute wrongly. Empty lists if nothing."""
+    """For each engine, what it would refuse or compute wrongly. Empty lists if nothing."""
     architecture, problems = target_architecture(target), {}
-    for key, engine in ENGINES.items():
+    for key, engine in SERVING_ENGINES.items():
         if not (serving := config.serving().get(key)):
             unsupported = [config.title]
         elif engine.hands_over_states(architecture, serving.method) is False:
             unsupported = [
-                f"{config.title} on {architecture}: as of {engine.CHECKED_VERSION}, "
+                f"{config.title} on {architecture}: as of {engine.checked_version}, "
                 "it cannot hand that target's hidden states to such a draft"
             ]
         else:
             unsupported = [*_unsupported_everywhere(config), *serving.unsupported]
             unsupported += engine.unsupported(config, serving, architecture)
-        problems[key] = [f"{engine.NAME} cannot serve {what}." for what in unsupported]
+        problems[key] = [f"{engine.name} cannot serve {what}." for what in unsupported]
     return problems
 
 
@@ -44,12 +39,12 @@ def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
 def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
     """For each engine, what about the target could stop its command from working."""
     architecture = target_architecture(target)
-    doubts: dict[str, list[str]] = {key: [] for key in ENGINES}
+    doubts: dict[str, list[str]] = {key: [] for key in SERVING_ENGINES}
     for key, serving in config.serving().items():
-        engine = ENGINES[key]
+        engine = SERVING_ENGINES[key]
         if engine.hands_over_states(architecture, serving.method) is None:
             doubts[key].append(
-                f"Draftsmith does not know whether {engine.NAME} can draft for {architecture}."
+                f"Draftsmith does not know whether {engine.name} can draft for {architecture}."
             )
         if not names_its_architecture(target):
             doubts[key].append("The target's config.json must first name its class under `architectures`.")
@@ -67,10 +62,8 @@ def serve_commands(
     """A shell command for each engine that can serve the draft in `folder`."""
     problems, name = serving_problems(config, target), target_name or target.name
     return {
-        key: shlex.join(
-            [*engine.command(name, str(folder), config.depth, config.serving()[key]), "--host", "127.0.0.1"]
-        )
-        for key, engine in ENGINES.items()
+        key: engine.serve_command(name, str(folder), config)
+        for key, engine in SERVING_ENGINES.items()
         if not problems[key]
     }
 
@@ -79,23 +72,6 @@ def serve_notes(config: DraftConfig, target: TargetInfo) -> dict[str, str]:
     """For each engine, what to say beside its command."""
     doubts = serving_doubts(config, target)
     return {
-        key: " ".join([f"This needs {ENGINE_NAMES[key]} {version} or later.", *doubts[key]])
+        key: " ".join([f"This needs {SERVING_ENGINES[key].name} {version} or later.", *doubts[key]])
         for key, version in min_versions(config).items()
     }
-
-
-def capture_problem(engine: str, config: DraftConfig, target: TargetInfo) -> str | None:
-    """Why `engine` cannot give the target's hidden states for training, with the remedy."""
-    facts, architecture = ENGINES[engine], target_architecture(target)
-    serving = config.serving().get(engine)
-    if facts.cannot_capture(architecture, serving.method if serving else None):
-        return (
-            f"{facts.NAME} {facts.CHECKED_VERSION} cannot capture the hidden states of {architecture} for "
-            f"{config.title}. Set engine.backend=transformers."
-        )
-    if not names_its_architecture(target):
-        return (
-            f"{facts.NAME} cannot load '{target.name}', whose config.json has no `architectures`. Add "
-            f'"architectures": ["{architecture}"] to it, or set engine.backend=transformers.'
-        )
-    return None

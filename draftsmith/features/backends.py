@@ -8,11 +8,12 @@ import torch
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.peers import find_peer_cache
 from draftsmith.distributed.rank_store import RankStore
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.features.cache.reader import CacheSource, GpuDirectSource, PeerSource
 from draftsmith.features.cache.tiers import TieredSource, Tiers
 from draftsmith.features.local import LocalSource
-from draftsmith.features.mooncake.start import BACKENDS, open_stream
+from draftsmith.features.mooncake.start import open_stream
 from draftsmith.features.source import FeatureSource
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.cpu import keep_freed_memory
@@ -63,10 +64,10 @@ def open_engine(
     recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device, rank_store: RankStore
 ) -> Iterator[FeatureSource]:
     """A source that runs the target, here or elsewhere."""
-    if recipe.engine.backend in BACKENDS:
+    if recipe.engine.backend in ENGINES:
         with open_stream(recipe, spec, corpus, device, rank_store) as source:
             yield source
     elif recipe.engine.urls:
-        raise UserError(f"engine.urls needs engine.backend to name those engines: {', '.join(BACKENDS)}.")
+        raise UserError(f"engine.urls needs engine.backend to name those engines: {', '.join(ENGINES)}.")
     else:
         yield LocalSource(load_target(recipe.target, device), spec, recipe.train.compile)

@@ -1,22 +1,17 @@
 """What this machine offers a run."""
 
-import subprocess
-import sys
-
 import torch
 import transformers
 
+from draftsmith.engines.adapter import python_of
+from draftsmith.engines.probe import installed_versions
+from draftsmith.engines.registry import ENGINE_NAMES
 from draftsmith.errors import UserError
 from draftsmith.host import format_size, host_memory
 from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.recipe.schema import Recipe
 from draftsmith.transport.rdma import rdma_devices
 from draftsmith.transport.store import import_mooncake
-
-ENGINE_VERSIONS = """
-from importlib.metadata import distributions
-print(", ".join(f"{d.name} {d.version}" for name in ("vllm", "sglang") for d in distributions(name=name)))
-"""
 
 
 def check_environment(recipe: Recipe) -> dict[str, str]:
@@ -28,7 +23,7 @@ def check_environment(recipe: Recipe) -> dict[str, str]:
         "rdma": ", ".join(rdma_devices()) or "no device, so Mooncake would use TCP",
         "mooncake": _mooncake(),
         "libraries": f"torch {torch.__version__}, transformers {transformers.__version__}",
-        "engines": _engines(str(recipe.engine.python or sys.executable)),
+        "engines": _engines(python_of(recipe.engine)),
     }
 
 
@@ -42,9 +37,8 @@ def _mooncake() -> str:
 
 def _engines(python: str) -> str:
     try:
-        done = subprocess.run(
-            [python, "-c", ENGINE_VERSIONS], capture_output=True, text=True, timeout=60, check=True
-        )
-    except (OSError, subprocess.SubprocessError) as error:
-        return f"Cannot run {python}: {getattr(error, 'strerror', None) or 'it is not a working Python'}."
-    return done.stdout.strip() or f"neither vLLM nor SGLang in {python}"
+        versions = installed_versions(python, ENGINE_NAMES)
+    except UserError as error:
+        return str(error)
+    found = ", ".join(f"{key} {version}" for key, version in versions.items())
+    return found or f"neither {' nor '.join(ENGINE_NAMES.values())} in {python}"

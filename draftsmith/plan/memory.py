@@ -6,6 +6,7 @@ import torch
 
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.world import World, check_layout
+from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.features import sizes
 from draftsmith.ops.device import has_fast_bf16
 from draftsmith.plan.machine import Machine, is_streamed
@@ -73,7 +74,7 @@ class Setting:
             if recipe.train.precision == "auto":
                 recipe = recipe.changed("train", precision="bf16")
         target = EmptyTarget(
-            recipe.target, info, machine.gpus > 0, recipe.engine.backend not in ("vllm", "sglang")
+            recipe.target, info, machine.gpus > 0, recipe.engine.backend not in SERVING_ENGINES
         )
         return cls(replace(job, recipe=recipe, target=info), machine, ranks, workload, target)
 

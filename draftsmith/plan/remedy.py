@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.features.sizes import pack_rows
 from draftsmith.plan.machine import NODE_GPUS, engine_gpus, is_streamed
@@ -32,7 +33,7 @@ class EngineBytes:
 
 def estimate_engine(setting: Setting, section: EngineSection) -> EngineBytes:
     fullest, longest = setting.target.on_fullest_rank, setting.workload.longest
-    if section.backend in ("vllm", "sglang"):  # they always split experts, which transformers does not
+    if section.backend in ENGINES and ENGINES[section.backend].always_splits_experts:
         section = section.model_copy(update={"expert_parallel": False})
         stage = fullest(section.model_copy(update={"tensor_parallel": 1}))
         held = replace(fullest(section), experts=stage.experts // section.tensor_parallel)
@@ -49,7 +50,7 @@ def smallest_replica(setting: Setting) -> dict[str, Any] | None:
     for gpus in (gpus for gpus in (1, *DOUBLINGS) if target.total < gpus * usable):
         node = min(gpus, NODE_GPUS)
         for tensor, is_expert in [(node, False), (gpus, target.experts > 0), (1, False)]:
-            if backend == "sglang" and tensor < gpus:  # it cannot capture in a pipeline
+            if tensor < gpus and backend in ENGINES and not ENGINES[backend].captures_in_a_pipeline:
                 continue
             keys = {
                 "tensor_parallel": tensor,

@@ -14,8 +14,9 @@ from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.engines.client import Expected, Refusal, Server, completion
 from draftsmith.engines.dispatch import dispatch
-from draftsmith.engines.launch import Launcher, find_engine
-from draftsmith.engines.support import ENGINE_NAMES
+from draftsmith.engines.launch import Launcher
+from draftsmith.engines.probe import find_engine
+from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
@@ -47,8 +48,8 @@ def open_answerer(
     if options.urls:
         expected = Expected(recipe.target.model, tokeniser.template, options.served_model)
         yield _Served(recipe, tokeniser, [Server(url, expected, section.timeout) for url in options.urls])
-    elif section.backend in ENGINE_NAMES and not target:
-        engine = find_engine(section)
+    elif section.backend in SERVING_ENGINES and not target:
+        engine, _ = find_engine(section)
         launcher = Launcher(engine, section, recipe.target, tokeniser.template, tokeniser.max_length)
         with launcher.start(RunDirectory.of(recipe).logs / "regenerate") as servers:
             yield _Served(recipe, tokeniser, servers)

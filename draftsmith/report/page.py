@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from draftsmith.atomic import write_whole
-from draftsmith.engines.support import ENGINE_NAMES
+from draftsmith.engines.registry import ENGINE_NAMES
 from draftsmith.errors import printable
 from draftsmith.recipe.schema import Recipe
 from draftsmith.report import verdict

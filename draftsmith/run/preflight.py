@@ -19,7 +19,7 @@ import torch
 
 from draftsmith.distributed.collective_check import check_collectives
 from draftsmith.distributed.world import World, check_layout, choose_device, join_world, world_size
-from draftsmith.engines.commands import check_engine
+from draftsmith.engines.probe import check_engine
 from draftsmith.errors import UserError
 from draftsmith.features.mooncake.transport_check import check_transport
 from draftsmith.host import format_size

@@ -8,8 +8,9 @@ from draftsmith.bench import summary
 from draftsmith.bench.options import choose_servers
 from draftsmith.bench.replay import Pass
 from draftsmith.cli import main
-from draftsmith.engines import counters
+from draftsmith.engines.adapter import Acceptance
 from draftsmith.engines.client import Reply
+from draftsmith.engines.registry import ENGINES
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.target.generate import GenerationRequest
 from tests.bench.server import is_greeting
@@ -59,7 +60,7 @@ def test_a_failed_request_ends_the_measurement(given, serve):
 
 def test_a_slowdown_is_a_slowdown(capsys):
     seconds = {(1, 0): 10, (1, 2): 5, (1, 4): 4, (8, 0): 2, (8, 2): 2.5, (8, 4): 4}
-    acceptance = counters.Acceptance(10, [9, 7])
+    acceptance = Acceptance(10, [9, 7])
     timings = [
         summary.Timing(load, depth, Pass([[1] * 10] * 8, taken, taken * load, acceptance if depth else None))
         for (load, depth), taken in seconds.items()
@@ -91,7 +92,7 @@ def test_unequal_work_is_flagged():
 
 
 def test_a_speed_up_that_the_draft_cannot_explain_is_flagged():
-    plain, drafting = Pass([[1]], 3, 3, None), Pass([[1]], 1, 1, counters.Acceptance(10, [5]))
+    plain, drafting = Pass([[1]], 3, 3, None), Pass([[1]], 1, 1, Acceptance(10, [5]))
     result = summary.summarise(
         [summary.Timing(1, 0, plain), summary.Timing(1, 1, drafting)], [GenerationRequest([1], 1)], {2}
     )
@@ -101,9 +102,9 @@ def test_a_speed_up_that_the_draft_cannot_explain_is_flagged():
 def test_sglangs_histograms_give_vllms_positions():
     def reply(histogram):
         details = {"spec_correct_drafts_histogram": histogram, "spec_num_proposed_drafts": 3 * sum(histogram)}
-        return Reply(choices=[{}], sglext={"spec_tokens_details": details})
+        return Reply(choices=[{}], sglext={"spec_tokens_details": details}).model_extra
 
-    acceptance = counters.from_replies([reply([1, 2]), Reply(choices=[{}]), reply([0, 1, 4])])
+    acceptance = ENGINES["sglang"].acceptance([reply([1, 2]), {}, reply([0, 1, 4])], "", "")
     assert (acceptance.rounds, acceptance.accepted) == (8, [7, 4, 0])
 
 
@@ -118,8 +119,8 @@ def test_vllms_counters_are_summed_over_engines_and_only_the_change_counts():
         )
 
     before, after = metrics("999990.0", "5.0"), metrics("1.00001e+06", "20.0")
-    assert counters.from_metrics(before, after) == counters.Acceptance(40, [30])
-    assert counters.from_metrics(after, after) is None
+    assert ENGINES["vllm"].acceptance([], before, after) == Acceptance(40, [30])
+    assert ENGINES["vllm"].acceptance([], after, after) is None
 
 
 def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(recipe_file):

@@ -5,14 +5,21 @@ import sys
 import psutil
 import pytest
 
-from draftsmith.engines import launch
+from draftsmith.engines import launch, probe
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from tests.features.helpers import have_ended, wait_for
 
 
 def launcher(**keys):
-    return launch.Launcher("vllm", EngineSection(**keys), TargetSection(model="target"), None, 64)
+    return launch.Launcher(ENGINES["vllm"], EngineSection(**keys), TargetSection(model="target"), None, 64)
+
+
+def command_with(args):
+    return ENGINES["vllm"].command(
+        EngineSection(args=args), TargetSection(model="t"), 64, ("127.0.0.1", 1234)
+    )
 
 
 def script(folder, text):
@@ -44,16 +51,16 @@ def test_ctrl_c_ends_the_engine_and_its_workers(tmp_path, monkeypatch):
 
 
 def test_the_users_flags_cannot_open_the_engine_to_the_network():
-    command = launcher(args="--host 0.0.0.0").command(1234)
+    command = command_with("--host 0.0.0.0")
     assert command[-4:] == ["--host", "127.0.0.1", "--port", "1234"]  # the last of a flag wins
 
 
 def test_a_missing_engine_or_bad_flags_are_refused(tmp_path):
     bare = script(tmp_path, f"exec '{sys.executable}' -S \"$@\"")  # sees no packages
     with pytest.raises(UserError, match=r"has no vLLM or SGLang\. Set engine\.python"):
-        launch.find_engine(EngineSection(python=bare))
+        probe.find_engine(EngineSection(python=bare))
     with pytest.raises(UserError, match=r"Cannot run engine\.python"):
-        launch.find_engine(EngineSection(python=tmp_path / "absent"))
+        probe.find_engine(EngineSection(python=tmp_path / "absent"))
     for args, message in (("'open", "not valid shell"), ("--api-key=k", "Remove --api-key")):
         with pytest.raises(UserError, match=message):
-            launcher(args=args).command(1234)
+            command_with(args)

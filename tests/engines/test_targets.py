@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from draftsmith.engines.sglang import support as sglang
-from draftsmith.engines.versions import MIN_CAPTURE_VERSIONS, check_engine_version
-from draftsmith.engines.vllm import support as vllm
+from draftsmith.engines.registry import ENGINES
+from draftsmith.engines.sglang import targets as sglang
+from draftsmith.engines.vllm import targets as vllm
 from draftsmith.errors import UserError
+from tests.engines.test_versions import check_engine_version
 from tests.models.cases import make_config
 
 pytestmark = pytest.mark.engines
@@ -63,17 +64,17 @@ def must_be_known(found):
 
 
 def test_vllms_table_is_what_its_classes_say(in_vllm):
-    assert in_vllm["version"] == vllm.CHECKED_VERSION
+    assert in_vllm["version"] == ENGINES["vllm"].checked_version
     names = vllm.WITH_INTERFACE | vllm.WITHOUT_INTERFACE | must_be_known(in_vllm)
     expected = {name: in_vllm["classes"][name] for name in names}
-    assert {name: vllm.hands_over_states(name, "eagle3") for name in names} == expected
+    assert {name: ENGINES["vllm"].hands_over_states(name, "eagle3") for name in names} == expected
     assert not vllm.WITH_INTERFACE & vllm.WITHOUT_INTERFACE
     assert in_vllm["classes"]["TransformersForCausalLM"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_sglangs_table_is_what_its_classes_say(algorithm, in_sglang):
-    assert in_sglang["version"] == sglang.CHECKED_VERSION
+    assert in_sglang["version"] == ENGINES["sglang"].checked_version
     classes, listed = in_sglang["classes"], frozenset().union(*SGLANG_TABLES)
     assert len(listed) == sum(map(len, SGLANG_TABLES))
     hooks = {"eagle3": {"eagle3"}, "dspark": {"dspark", "dflash"}}.get(algorithm, {"dflash"})
@@ -82,7 +83,7 @@ def test_sglangs_table_is_what_its_classes_say(algorithm, in_sglang):
         name: bool(hooks & classes.get(name, fallback).keys()) and name not in INKLING2 for name in names
     }
     method = make_config(algorithm).serving()["sglang"].method
-    assert {name: sglang.hands_over_states(name, method) for name in names} == expected
+    assert {name: ENGINES["sglang"].hands_over_states(name, method) for name in names} == expected
 
 
 def test_sglangs_hooks_that_count_layers_differently_are_listed(in_sglang):
@@ -94,9 +95,9 @@ def test_sglangs_hooks_that_count_layers_differently_are_listed(in_sglang):
     assert not_adding_one("dflash") == sglang.DFLASH_ONE_LAYER_EARLY
 
 
-@pytest.mark.parametrize(("engine", "facts"), [("vllm", vllm), ("sglang", sglang)])
-def test_the_version_of_a_real_environment_is_read(engine, facts):
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_version_of_a_real_environment_is_read(engine):
     python = str(Path(__file__).parents[2] / f".venv-{engine}/bin/python")
-    check_engine_version(python, engine, MIN_CAPTURE_VERSIONS[engine], "Capture")
-    with pytest.raises(UserError, match=f"has {facts.CHECKED_VERSION}"):
+    check_engine_version(python, engine, ENGINES[engine].min_capture_version, "Capture")
+    with pytest.raises(UserError, match=f"has {ENGINES[engine].checked_version}"):
         check_engine_version(python, engine, "99", "Capture")

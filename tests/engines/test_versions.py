@@ -3,8 +3,13 @@ import sys
 
 import pytest
 
-from draftsmith.engines.versions import check_engine_version
+from draftsmith.engines.probe import check_version, installed_versions
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
+
+
+def check_engine_version(python, key, min_version, subject):
+    check_version(python, ENGINES[key], installed_versions(python, [key])[key], min_version, subject)
 
 
 @pytest.fixture

@@ -15,12 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
 from draftsmith.engines.capture_client import is_ready
-from draftsmith.engines.commands import master_command
 from draftsmith.engines.processes import Service, free_port, stop
 from draftsmith.engines.transformers import server
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
-from draftsmith.features.mooncake.services import engine_settings
+from draftsmith.features.mooncake.services import engine_settings, master_command
 from draftsmith.features.source import StatesRequest
 from draftsmith.run.pipeline import train
 from draftsmith.target.embedding_and_head import load_embedding_and_head

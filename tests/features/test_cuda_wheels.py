@@ -15,7 +15,7 @@ SCRIPT = """
 import sys
 from pathlib import Path
 from draftsmith.features.mooncake.transport_check import check_transport
-from draftsmith.engines.commands import master_command
+from draftsmith.features.mooncake.services import master_command
 from draftsmith.recipe.schema import EngineSection
 print(master_command("127.0.0.1", 1, 2)[0])
 print(check_transport(EngineSection(), Path(sys.argv[1])))

@@ -219,7 +219,7 @@ def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, mas
     python = tmp_path / "python"
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # which vLLM would refuse
     python.write_text(
-        '#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: $PYTORCH_CUDA_ALLOC_CONF" >&2; exit 3; }\n'
+        '#!/bin/sh\n[ "$1" = -c ] && exec echo vllm\necho "ValueError: $PYTORCH_CUDA_ALLOC_CONF"; exit 3\n'
     )
     python.chmod(0o755)
     before = set(children_of(os.getpid()))

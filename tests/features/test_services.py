@@ -8,8 +8,9 @@ import pytest
 import torch.distributed as dist
 
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.commands import check_engine, engine_command
+from draftsmith.engines.probe import check_engine
 from draftsmith.engines.processes import Service, free_port, stop
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection
 from tests.features.helpers import Child, as_rank, have_ended, opened, spec_of, wait_for
@@ -30,8 +31,16 @@ def test_a_log_holds_no_secret_of_the_command_however_it_is_echoed(tmp_path):
 
 def test_the_transformers_engine_is_told_only_what_it_needs(recipe_file):
     recipe = recipe_with(recipe_file, "engine.backend=transformers", f"engine.urls=http://{SECRET}")
-    command = " ".join(engine_command(recipe, spec_of(recipe), 128, "127.0.0.1", 1))
+    engine, address = ENGINES["transformers"], ("127.0.0.1", 1)
+    command = " ".join(engine.capture_command(recipe.engine, recipe.target, spec_of(recipe), 128, address))
     assert SECRET not in command and str(recipe.output_dir) not in command and recipe.target.model in command
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_users_flags_cannot_open_a_capture_engine_to_the_network(engine, recipe_file):
+    recipe, address = recipe_with(recipe_file, "engine.args='--host 0.0.0.0'"), ("127.0.0.1", 1234)
+    command = ENGINES[engine].capture_command(recipe.engine, recipe.target, spec_of(recipe), 128, address)
+    assert command[-6:] == ["--host", "0.0.0.0", "--host", "127.0.0.1", "--port", "1234"]  # the last wins
 
 
 def test_messages_leave_out_a_urls_password(recipe_file, master, engine, caplog):

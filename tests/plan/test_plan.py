@@ -101,7 +101,7 @@ def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):
         "TFLOP/s",
         "balanced split",
         "RDMA",
-        "Cannot run /no/such/python",
+        "Cannot run engine.python, /no/such/python",
         "24 samples",
         "does not exist yet",
     ]

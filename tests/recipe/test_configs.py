@@ -7,7 +7,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from draftsmith.engines.support import ENGINES, serving_problems
+from draftsmith.engines.registry import SERVING_ENGINES as ENGINES
+from draftsmith.engines.support import serving_problems
 from draftsmith.errors import UserError
 from draftsmith.models.initialise import check_warm_start
 from draftsmith.models.registry import build_empty, config_class

@@ -174,7 +174,7 @@ class StreamSource:
             features = self._read_in_place([[objects[name] for name in each] for each in keys], request)
         else:
             features = self._read_ranges(keys, request)
-        if features.final is not None and self.replicas.backend == "vllm":  # it comes before the norm
+        if features.final is not None and not self.replicas.engine.norms_final_state:
             return HiddenStates(features.aux, self.ends.norm(features.final))
         return features
 

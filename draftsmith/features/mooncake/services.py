@@ -2,24 +2,38 @@
 
 import logging
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
-from draftsmith.engines import commands
 from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.features.sizes import stream_sizes
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import CaptureSpec
-from draftsmith.transport.store import Link, route_to
+from draftsmith.transport.store import Link, import_mooncake, route_to
 from draftsmith.transport.writer import Settings
 
 logger = logging.getLogger(__name__)
 
 
+def master_command(host: str, port: int, metrics_port: int) -> list[str]:
+    import_mooncake()
+    return [
+        str(files("mooncake") / "mooncake_master"),
+        f"--rpc_address={host}",
+        f"--rpc_port={port}",
+        "--rpc_thread_num=4",
+        f"--metrics_host={LOOPBACK}",
+        f"--metrics_port={metrics_port}",
+        "--default_kv_lease_ttl=600000",  # milliseconds; a read that outlasts its lease fails
+    ]
+
+
 def start_master(host: str, port: int, log: Path, seconds: float) -> Service:
-    command = commands.master_command(host, port, free_port())
+    command = master_command(host, port, free_port())
     master = Service("Mooncake master", command, log, {"GLOG_minloglevel": "1"})
 
     def is_up() -> bool:
@@ -62,16 +76,19 @@ class Services:
     def start_engines(self, spec: CaptureSpec, settings: Settings, trainers: int) -> list[str]:
         """Their URLs, once all are ready. `trainers` is how many of this node's GPUs are taken."""
         section, host, urls = self.section, settings.link.host, []
-        for index, variables in enumerate(deal_gpus(section, trainers)):
+        engine = ENGINES[section.backend]
+        variables = engine.variables(for_capture=True) | settings.as_environment()
+        dtype = str(spec.target.dtype).removeprefix("torch.")  # an engine may resolve `auto` differently
+        target = self.recipe.target.model_copy(update={"dtype": dtype})
+        for index, gpus in enumerate(deal_gpus(section, trainers)):
             port = self._port(host, 1 + index)
-            command = commands.engine_command(self.recipe, spec, settings.longest, host, port)
+            command = engine.capture_command(section, target, spec, settings.longest, (host, port))
             log = self._log(f"engine-{index}", host, port)
-            told = variables | commands.engine_variables(section) | settings.as_environment()
-            self.engines.append(Service(f"{section.backend} engine", command, log, told))
+            self.engines.append(Service(f"{section.backend} engine", command, log, gpus | variables))
             urls.append(f"http://{host}:{port}")
             logger.info("Starting %s at %s. Its log is %s", section.backend, urls[-1], log)
-        for engine, url in zip(self.engines, urls, strict=True):
-            engine.wait_until(partial(is_ready, url), section.timeout)
+        for service, url in zip(self.engines, urls, strict=True):
+            service.wait_until(partial(is_ready, url), section.timeout)
         return urls
 
     @property

@@ -15,8 +15,9 @@ import torch
 from draftsmith.data.corpus import Corpus
 from draftsmith.distributed.rank_store import RankStore
 from draftsmith.engines.capture_client import Replicas, is_ready
-from draftsmith.engines.commands import check_engine
+from draftsmith.engines.probe import check_engine
 from draftsmith.engines.processes import free_port
+from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
 from draftsmith.features.mooncake.agree import agree_on_link
@@ -35,7 +36,6 @@ from draftsmith.transport.store import Store, import_mooncake, route_to
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("transformers", "vllm", "sglang")
 TRIES_AFTER_RDMA = 10  # an engine may spend a minute on a transfer that cannot succeed
 
 
@@ -136,8 +136,8 @@ def _check(recipe: Recipe, rank_store: RankStore) -> None:
 def serve(recipe: Recipe, spec: CaptureSpec) -> None:
     """Run this node's engines, and a master unless one is given, until told to stop."""
     section, longest = recipe.engine, longest_sample(recipe)
-    if section.backend not in BACKENDS:
-        raise UserError(f"--serve needs engine.backend to be one of {', '.join(BACKENDS)}.")
+    if section.backend not in ENGINES:
+        raise UserError(f"--serve needs engine.backend to be one of {', '.join(ENGINES)}.")
     is_rank = "WORLD_SIZE" in os.environ
     if is_rank and not (section.backend == "transformers" and section.master):
         raise UserError("Under torchrun, --serve needs engine.backend=transformers and engine.master.")

@@ -84,7 +84,7 @@ def _check_values(source: StreamSource, replica: Replica, aux: Tensor, reference
 
 
 def _check(source: StreamSource, replica: Replica, longest: int, theirs: dict) -> None:
-    for fact, ours in describe(source.replicas.backend, source.layout, source.ends.fingerprint).items():
+    for fact, ours in describe(source.replicas.engine.key, source.layout, source.ends.fingerprint).items():
         if theirs.get(fact) != ours:
             raise UserError(
                 f"The engine at {replica.name} runs '{theirs.get('model')}' with {fact} {theirs.get(fact)}, "

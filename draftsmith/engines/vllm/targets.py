@@ -1,12 +1,6 @@
-"""What vLLM serves, from which release on, and with which command. Read from its source."""
+"""The targets whose hidden states vLLM hands over. Read from its source."""
 
-import json
-
-from draftsmith.engines.architectures import architectures
-from draftsmith.models.config import DraftConfig, Serving
-
-NAME = "vLLM"
-CHECKED_VERSION = "0.36.0"
+from draftsmith.engines.adapter import architectures
 
 # One interface, SupportsEagle3, hands hidden states to every algorithm and to capture.
 WITH_INTERFACE = architectures(
@@ -38,29 +32,3 @@ WITHOUT_INTERFACE = architectures(
     """,
     other="GPT2LMHeadModel",
 )
-
-
-def hands_over_states(architecture: str, method: str | None) -> bool | None:
-    """None if unknown. Without a class for a target, vLLM tries transformers' behind the same interface."""
-    if architecture in WITH_INTERFACE:
-        return True
-    return False if architecture in WITHOUT_INTERFACE else None
-
-
-def cannot_capture(architecture: str, method: str | None) -> bool:
-    return architecture in WITHOUT_INTERFACE
-
-
-def unsupported(config: DraftConfig, serving: Serving, architecture: str) -> list[str]:
-    """Whatever the algorithm."""
-    return []
-
-
-def command(target: str, draft: str, depth: int, serving: Serving) -> list[str]:
-    speculation = {
-        "method": serving.method,
-        "model": draft,
-        "num_speculative_tokens": depth,
-        **serving.options,
-    }
-    return ["vllm", "serve", target, "--speculative-config", json.dumps(speculation)]

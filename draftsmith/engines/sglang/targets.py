@@ -1,13 +1,6 @@
-"""What SGLang serves, from which release on, and with which command. Read from its source."""
+"""The targets whose hidden states SGLang hands over. Read from its source."""
 
-from collections.abc import Iterator
-
-from draftsmith.engines.architectures import architectures
-from draftsmith.models.config import DraftConfig, Serving
-
-NAME = "SGLang"
-CHECKED_VERSION = "1.0.1"
-DEFAULT_HOOK = "EAGLE3"  # captures for a draft that SGLang does not serve
+from draftsmith.engines.adapter import architectures
 
 # A class has a hook for each kind of draft. DSpark falls back on DFlash's, and capture uses the draft's.
 EVERY_HOOK = architectures(
@@ -57,40 +50,3 @@ EAGLE3_FROM_BOUNDARY_TWO = architectures(
 DFLASH_ONE_LAYER_EARLY = architectures(causal="MuseGlimmer", multimodal="MuseGlimmer")
 # Their hook takes a layer's MLP output before the residual is added to it.
 WITHOUT_RESIDUAL = architectures(causal="Gemma3", multimodal="Gemma3")
-
-
-def hands_over_states(architecture: str, method: str | None) -> bool | None:
-    """None if unknown."""
-    if architecture in EVERY_HOOK:
-        return True
-    if architecture in EAGLE3_HOOK:
-        return method == "EAGLE3"
-    if architecture in DFLASH_HOOK:
-        return method != "EAGLE3"
-    if architecture in DSPARK_HOOK:
-        return method == "DSPARK"
-    return False if architecture in NO_HOOK else None
-
-
-def cannot_capture(architecture: str, method: str | None) -> bool:
-    is_wrong = architecture in DFLASH_ONE_LAYER_EARLY | WITHOUT_RESIDUAL
-    return is_wrong or hands_over_states(architecture, method or DEFAULT_HOOK) is False
-
-
-def unsupported(config: DraftConfig, serving: Serving, architecture: str) -> Iterator[str]:
-    """Whatever the algorithm."""
-    if config.own_embedding and config.hidden_size == config.target_hidden_size:
-        yield "an embedding other than the target's"
-    if architecture in WITHOUT_RESIDUAL:
-        yield "a draft on this target, whose hidden states it takes without their residual"
-    if serving.method == "EAGLE3" and architecture in EAGLE3_FROM_BOUNDARY_TWO and config.aux_layers[0] != 2:
-        yield f"{config.title} on this target unless the first of draft.aux_layers is 2"
-    if architecture in DFLASH_ONE_LAYER_EARLY and not serving.shifts_layer_ids:
-        yield f"{config.title} on this target, whose hidden states it takes one layer too early"
-
-
-def command(target: str, draft: str, depth: int, serving: Serving) -> list[str]:
-    words = ["python", "-m", "sglang.launch_server", "--model-path", target]
-    for name, value in {"draft-model-path": draft, "algorithm": serving.method, **serving.options}.items():
-        words += [f"--speculative-{name}", str(value)]
-    return words
