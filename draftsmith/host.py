@@ -15,11 +15,12 @@ MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by cont
 def host_memory() -> int:
     """The node's, or what its container or Slurm job is allowed."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controller, own = line.split(":", 2)
-        for group in (Path(f".{own}"), *Path(f".{own}").parents) if controller in MEMORY_LIMITS else ():
-            with suppress(OSError, ValueError):  # outside the container's view, or "max"
-                limits.append(int((CGROUPS / controller / group / MEMORY_LIMITS[controller]).read_text()))
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controller, own in (line.split(":", 2) for line in lines):
+        if controller in MEMORY_LIMITS:
+            for group in (Path(f".{own}"), *Path(f".{own}").parents):
+                with suppress(OSError, ValueError):  # outside the container's view, or "max"
+                    limits.append(int((CGROUPS / controller / group / MEMORY_LIMITS[controller]).read_text()))
     return min(limits)
 
 

@@ -29,20 +29,18 @@ def open_source(
     """Every rank calls this, after the process group, if there is one, has formed."""
     if device.type == "cpu":
         keep_freed_memory()
-    rank_store, parallel = RankStore(), recipe.parallel
+    rank_store = RankStore()
     if recipe.engine.backend == "cache":
-        ends, kind = (
-            load_embedding_and_head(recipe.target, device),
-            GpuDirectSource if recipe.cache.gpudirect else CacheSource,
-        )
-        peer = find_peer_cache(recipe)
-        cache = (
-            PeerSource(peer, spec, corpus, ends, needs_final) if peer else kind(recipe, spec, corpus, ends)
-        )
+        shared = load_embedding_and_head(recipe.target, device)
+        cache: CacheSource | PeerSource
+        if peer := find_peer_cache(recipe):
+            cache = PeerSource(peer, spec, corpus, shared, needs_final)
+        else:
+            cache = (GpuDirectSource if recipe.cache.gpudirect else CacheSource)(recipe, spec, corpus, shared)
         with closing(cache):
             yield cache
     elif recipe.cache.memory_gib or recipe.cache.disk_gib:
-        if rank_store.node_size % (parallel.ring * parallel.ulysses):
+        if rank_store.node_size % (recipe.parallel.ring * recipe.parallel.ulysses):
             raise UserError(
                 "cache.memory_gib and cache.disk_gib need the ranks that share a pack to be on one node. "
                 "Remove them, or use `draftsmith capture`."

@@ -1,4 +1,4 @@
-"""From records to the rows that a trainer asked for, on its device, ahead of need."""
+"""From records to the rows that a trainer asked for, prefetched to its device."""
 
 import math
 import mmap
@@ -37,7 +37,7 @@ def find_ranges(pack: Pack, rows: np.ndarray) -> list[RowRange]:
 
 
 def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory that is used again once its tensor has gone. New pages cost far more than the copy into them."""
+    """Its memory is reused once it is freed, since faulting in new pages costs more than filling them."""
     size = math.prod(shape) * dtype.itemsize
     if device.type == "cuda" or not size:  # torch does the same for pinned memory
         return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
@@ -54,7 +54,7 @@ def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 
 
 def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
-    """From each document's states in host memory or a mapped file, rows first. No other row is touched."""
+    """From each document's [rows, ...] tensor in host memory or a mapped file. No other row is touched."""
     return gather_slots(pack, rows, [documents], device)[:, 0]
 
 

@@ -8,11 +8,11 @@ from draftsmith.features.source import PACKS_AHEAD
 from draftsmith.host import GIB
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.info import CaptureSpec
+from draftsmith.transport.store import MIN_SEGMENT
 
 WINDOW = PACKS_AHEAD + 1  # packs that training, or validation, has asked for and not yet used
 READ_BUFFERS = 2
 STAGED_PACKS = 2
-MIN_SEGMENT = 16 << 20  # Mooncake refuses less
 ALLOCATOR_ALLOWANCE = 1.5  # Mooncake rounds objects up by as much as an eighth, and its free space fragments
 
 
@@ -38,7 +38,7 @@ def stream_sizes(spec: CaptureSpec, recipe: Recipe, longest: int) -> StreamSizes
     if segment < room:
         raise UserError(
             f"engine.segment_gib must be at least {math.ceil(room / GIB * 1000) / 1000}, for one pack of "
-            f"{rows:,} tokens with {layout.slots} states each. Or lower train.pack_tokens and "
+            f"{rows:,} tokens with {layout.slots} hidden states each. Or lower train.pack_tokens and "
             "data.max_length."
         )
     window = min(WINDOW, segment // room)
@@ -46,5 +46,5 @@ def stream_sizes(spec: CaptureSpec, recipe: Recipe, longest: int) -> StreamSizes
 
 
 def cache_bytes(spec: CaptureSpec, recipe: Recipe, tokens: int) -> int:
-    """The states of this many tokens, in the offline cache or a tier."""
+    """The hidden states of this many tokens, in the offline cache or a tier."""
     return tokens * spec.layout(recipe.cache.fp8).token_bytes

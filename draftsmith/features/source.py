@@ -1,10 +1,11 @@
-"""The seam between the trainer and wherever hidden states come from."""
+"""The interface between the trainer and wherever hidden states come from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from draftsmith.data.pack import Pack
@@ -21,7 +22,7 @@ class StatesRequest:
     aux_rows: np.ndarray
     final_rows: np.ndarray
     # The ranks of a sequence-parallel group each request their own rows of the same pack, under one name.
-    name: str = ""  # no other pack of this process group's life has it
+    name: str = ""  # unique for the life of the process group
     reader: int = 0
     readers: int = 1
     shares_final: bool = False  # another reader may want final rows, though this one wants none
@@ -32,7 +33,7 @@ class StatesRequest:
         return cls(pack, rows, rows, name)
 
     def only(self, is_chosen: np.ndarray) -> "StatesRequest":
-        """The same request of some of the pack's documents."""
+        """The same request, for only some of the pack's documents."""
         keeps = is_chosen[self.pack.documents]
         aux, final = ((np.cumsum(keeps) - 1)[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
         return replace(
@@ -46,17 +47,23 @@ class StatesRequest:
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """The target's states at the rows asked for. Row t belongs to token t: nothing is shifted."""
+    """The target's hidden states at the rows asked for. Row t belongs to token t: nothing is shifted."""
 
-    aux: Tensor  # [rows, aux layers * width], shallowest first
-    final: Tensor | None  # [rows, width], after the final norm; None if no row was asked for
+    aux: Tensor  # [rows, aux layers * hidden size], shallowest first
+    final: Tensor | None  # [rows, hidden size], after the final norm; None if no row was asked for
+
+    def by_document(self, pack: Pack) -> tuple[Tensor, ...]:
+        """Of a whole pack: [rows, aux layers + 1, hidden size] for each document."""
+        assert self.final is not None
+        slots = torch.cat([self.aux, self.final], 1).unflatten(1, (-1, self.final.shape[1]))
+        return slots.split(pack.lengths.tolist())
 
 
 class FeatureSource(Protocol):
     teacher: Teacher
 
     def request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
-        """Calling the result waits for the features.
+        """Calling the result waits for the hidden states.
 
         Training and validation each make their requests from a thread of their own, at most
         PACKS_AHEAD + 1 packs early, and the main thread waits for each one's in order.

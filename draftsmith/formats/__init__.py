@@ -2,15 +2,6 @@
 
 from draftsmith.formats.conversion import convert, without_copies
 from draftsmith.formats.read import Checkpoint, load_draft, read_draft
-from draftsmith.formats.translate import read_config
 from draftsmith.formats.write import write_draft
 
-__all__ = [
-    "Checkpoint",
-    "convert",
-    "load_draft",
-    "read_config",
-    "read_draft",
-    "without_copies",
-    "write_draft",
-]
+__all__ = ["Checkpoint", "convert", "load_draft", "read_draft", "without_copies", "write_draft"]

@@ -34,6 +34,6 @@ def without_copies(checkpoint: Checkpoint, section: TargetSection) -> Checkpoint
         return checkpoint
     try:
         teacher = load_embedding_and_head(section.model_copy(update={"dtype": "float32"}), "cpu").teacher
-    except UserError:  # the target has no plain tables in safetensors to compare with
+    except UserError:  # the target has no unquantised embedding and head in safetensors to compare with
         return checkpoint
-    return drop_shared(checkpoint, teacher.embedding, teacher.head)
+    return drop_shared(checkpoint, teacher)

@@ -50,10 +50,10 @@ def read_weights(source: str) -> dict[str, Tensor]:
         if (folder / name).exists():
             return _read_shard(folder / name)
         if index.exists():
-            places = read_json(index).get("weight_map")
-            if not isinstance(places, dict):
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict):
                 raise UserError(f"{index} has no weight_map.")
-            shards = sorted(set(map(str, places.values())))
+            shards = sorted(set(map(str, weight_map.values())))
             return {key: value for shard in shards for key, value in _read_shard(folder / shard).items()}
     raise UserError(f"It has no {WEIGHTS} or pytorch_model.bin, whole or in shards.")
 

@@ -43,7 +43,7 @@ OTHER_FEATURES: dict[str, tuple[str, tuple]] = {
     "bias": ("a bias in fc", (False,)),
     "use_gemma_norm": ("Gemma's norm", (False,)),
     "use_hc": ("hyper-connections", (False,)),
-    "use_aux_hidden_state": ("only the target's last state", (True,)),
+    "use_aux_hidden_state": ("only the target's last hidden state", (True,)),
     "quantization_config": ("quantised weights", ()),
 }
 
@@ -80,10 +80,8 @@ def _flatten(config_json: dict[str, Any]) -> dict[str, Any]:
                 nested[OUTPUTS] = nested.pop(key)
             elif key == "layer_ids":
                 nested[BOUNDARIES] = nested.pop(key)
-        if (
-            len({bool(part["sample_from_anchor"]) for part in (flat, nested) if "sample_from_anchor" in part})
-            > 1
-        ):
+        inner = nested.get("sample_from_anchor")
+        if inner is not None and bool(inner) != bool(flat.get("sample_from_anchor", inner)):
             raise UserError(f"sample_from_anchor differs between {name} and the top level of config.json.")
         flat |= nested
     for field, ending in (("layer_outputs", OUTPUTS), ("layer_boundaries", BOUNDARIES)):
@@ -107,6 +105,6 @@ def _refuse_other_drafts(flat: dict[str, Any]) -> None:
         for mark, kind in OTHER_KINDS.items():
             if mark in str(flat.get(key)).lower():
                 raise UserError(f"It uses {kind} ({key}: {flat[key]!r}), which Draftsmith does not compute.")
-    for key, (feature, harmless) in OTHER_FEATURES.items():
-        if key in flat and flat[key] not in harmless:
+    for key, (feature, off_values) in OTHER_FEATURES.items():
+        if key in flat and flat[key] not in off_values:
             raise UserError(f"It uses {feature} ({key}: {flat[key]!r}), which Draftsmith does not compute.")

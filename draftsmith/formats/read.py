@@ -74,7 +74,7 @@ def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] |
 
 def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | None = None) -> Draft:
     """The checkpoint as a model on the teacher's device, in `dtype` or else float32."""
-    checkpoint = drop_shared(checkpoint, teacher.embedding, teacher.head)
+    checkpoint = drop_shared(checkpoint, teacher)
     with teacher.head.device:
         draft = build(checkpoint.config, teacher)
     if dtype is not None:
@@ -83,17 +83,17 @@ def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | No
     return draft
 
 
-def drop_shared(checkpoint: Checkpoint, embedding: Tensor | None, head: Tensor | None) -> Checkpoint:
+def drop_shared(checkpoint: Checkpoint, teacher: Teacher) -> Checkpoint:
     """Without its copies of the target's embedding and head. Tables that differ stay the draft's own."""
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
-    if config.own_head and head is not None and _is_copy(tensors["lm_head.weight"], head):
+    if config.own_head and _is_copy(tensors["lm_head.weight"], teacher.head):
         del tensors["lm_head.weight"]
         config = replace(config, own_head=False)
-    if config.own_embedding and embedding is not None and config.hidden_size == config.target_hidden_size:
-        if _is_copy(tensors["embed_tokens.weight"], embedding):
+    if config.own_embedding and config.hidden_size == config.target_hidden_size:
+        if _is_copy(tensors["embed_tokens.weight"], teacher.embedding):
             del tensors["embed_tokens.weight"]
             config = replace(config, own_embedding=False)
-        elif (cosine := _cosine(tensors["embed_tokens.weight"], embedding)) < MIN_EMBEDDING_COSINE:
+        elif (cosine := _cosine(tensors["embed_tokens.weight"], teacher.embedding)) < MIN_EMBEDDING_COSINE:
             raise UserError(
                 f"The draft's embed_tokens.weight is unrelated to the target's (cosine {cosine:.2f}), so it "
                 "was made for another target. If the tensor is only a placeholder, remove it from the file."

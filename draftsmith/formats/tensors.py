@@ -1,7 +1,7 @@
 """Tensor names across layouts, and the check that a set of tensors is exactly the draft of a config."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ def check_tensors(config: DraftConfig, tensors: Mapping[str, Tensor]) -> None:
         ],
     }
     if any(problems.values()):
-        found = " ".join(f"{kind}: {_some(names)}." for kind, names in problems.items() if names)
+        found = " ".join(f"{kind}: {_first_few(names)}." for kind, names in problems.items() if names)
         raise UserError(
             f"Its tensors are not those of the {config.algorithm} draft that its config describes. {found}"
         )
@@ -84,6 +84,5 @@ def _kept_mask(config: DraftConfig, offsets: Tensor) -> Tensor:
     return torch.zeros(config.vocab_size, dtype=torch.bool).index_fill_(0, kept, True)
 
 
-def _some(names: Iterable[str], limit: int = 6) -> str:
-    names = list(names)
+def _first_few(names: list[str], limit: int = 6) -> str:
     return "; ".join(names[:limit]) + (f"; and {len(names) - limit} more" if len(names) > limit else "")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from draftsmith import wording
 from draftsmith.errors import UserError
 from draftsmith.formats.keys import read_keys
 from draftsmith.formats.positions import read_rope, read_windows
@@ -20,7 +21,15 @@ logger = logging.getLogger(__name__)
 def check_config(config_json: dict[str, Any], target: TargetInfo) -> tuple[type[DraftConfig], CheckpointKeys]:
     """Refuse a draft of another kind, or one for another target."""
     kind, keys = read_keys(config_json)
-    _check_target(keys, target)
+    for what, theirs, ours in (
+        ("hidden size", keys.target_hidden_size or keys.hidden_size, target.hidden_size),
+        ("vocabulary size", keys.vocab_size, target.vocab_size),
+        ("layer count", keys.target_num_hidden_layers or keys.num_target_layers, target.layers),
+    ):
+        if theirs not in (None, ours):
+            raise UserError(f"It was made for another target, of {what} {theirs}; {target.name} has {ours}.")
+    if (keys.draft_vocab_size or 0) > keys.vocab_size:
+        raise UserError(f"draft_vocab_size, {keys.draft_vocab_size}, exceeds vocab_size, {keys.vocab_size}.")
     return kind, keys
 
 
@@ -71,18 +80,6 @@ def read_config(
     )
 
 
-def _check_target(keys: CheckpointKeys, target: TargetInfo) -> None:
-    for what, theirs, ours in (
-        ("hidden size", keys.target_hidden_size or keys.hidden_size, target.hidden_size),
-        ("vocabulary size", keys.vocab_size, target.vocab_size),
-        ("layer count", keys.target_num_hidden_layers or keys.num_target_layers, target.layers),
-    ):
-        if theirs not in (None, ours):
-            raise UserError(f"It was made for another target, of {what} {theirs}; {target.name} has {ours}.")
-    if (keys.draft_vocab_size or 0) > keys.vocab_size:
-        raise UserError(f"draft_vocab_size, {keys.draft_vocab_size}, exceeds vocab_size, {keys.vocab_size}.")
-
-
 def _aux_layers(
     keys: CheckpointKeys,
     kind: type[DraftConfig],
@@ -95,9 +92,9 @@ def _aux_layers(
     lists += keys.layer_boundaries.values()
     stated = [tuple(sorted(layers)) for layers in (requested, *lists) if layers]
 
-    if "fc.weight" in tensors:
+    if "fc.weight" in tensors:  # every published layout has this name for the matrix that reads them
         count = tensors["fc.weight"].numel() // (keys.hidden_size * target.hidden_size)
-    elif keys.target_num_hidden_layers:  # TorchSpec, where `num_target_layers` counts the states
+    elif keys.target_num_hidden_layers:  # TorchSpec, where `num_target_layers` counts the aux layers
         count = keys.num_target_layers or 0
     else:
         count = len(stated[-1]) if stated else keys.num_aux_hidden_states or 0
@@ -106,23 +103,22 @@ def _aux_layers(
 
     origin = "draft.aux_layers" if requested else "its list of target layers"
     if count and len(layers) != count:
-        raise UserError(
-            f"fc.weight reads {count} target states, but {origin} has {len(layers)}: {list(layers)}."
-        )
+        read = wording.count(count, "target layer")
+        raise UserError(f"fc.weight reads {read}, but {origin} has {len(layers)}: {list(layers)}.")
     if len(set(layers)) < len(layers) or layers[0] < 1 or layers[-1] >= target.layers:
         raise UserError(
-            f"{origin} is {list(layers)}, but states of {target.name} are read at distinct boundaries "
+            f"{origin} is {list(layers)}, but the aux layers of {target.name} must be distinct and "
             f"from 1 to {target.layers - 1}. Is it another target's draft?"
         )
     for other in set(stated) - {layers}:
-        logger.warning("Using target states %s, though the draft's config also lists %s.", layers, other)
+        logger.warning("Using aux layers %s, though the draft's config also lists %s.", layers, other)
     return layers
 
 
 def _engines_default(
     keys: CheckpointKeys, kind: type[DraftConfig], target: TargetInfo, count: int
 ) -> tuple[int, ...]:
-    """What an engine reads for a draft that lists no layers. Anything else would be a mere guess."""
+    """What an engine reads for a draft that lists no layers. Anything else would be a guess."""
     layers, remedy = default_aux_layers(kind, target.layers, count), kind.layers_key
     if not (engines := kind.engines_with_default_layers(target.layers, count, keys.num_hidden_layers)):
         raise UserError(
@@ -130,8 +126,8 @@ def _engines_default(
             f"{target.layers} layers. Add {remedy} to its config.json, in a local copy if it is on the Hub."
         )
     logger.warning(
-        "The draft lists no target layers, so it reads the states entering layers %s, the default in %s. "
-        "If it was trained on others, add %s to its config.json.",
+        "The draft lists no target layers, so it reads the hidden states entering layers %s, the default in "
+        "%s. If it was trained on others, add %s to its config.json.",
         list(layers),
         engines,
         remedy,

@@ -91,7 +91,7 @@ def _staging(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{folder.name[:50]}.export-"
-    # What killed exports left. The first release staged under `.export-`, and in the folder too.
+    # Remove what killed exports left. The first release staged under `.export-`, and in the folder too.
     leftover = re.compile(rf"(\.export-|{re.escape(prefix)})\w{{8}}")
     for path in (*folder.glob(".export-*"), *folder.parent.glob(".*export-*")):
         if leftover.fullmatch(path.name) and {each.name for each in path.glob("*")} <= {"draft"}:
@@ -152,7 +152,7 @@ def _replace_files(staged: Path, folder: Path) -> None:
 
 
 def _can_rename(staged: Path, folder: Path) -> bool:
-    """Linux checks that both are on one mount before it looks for the file, so nothing has to move."""
+    """Tried on an absent file, since Linux refuses a rename across mounts before it looks for the file."""
     try:
         (staged / "absent").rename(folder / "absent")
     except OSError as error:

@@ -42,7 +42,7 @@ def _call(forward: Callable[..., Any], rows: int, *args: Any, **kwargs: Any) -> 
 
 
 def _plain_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """A whole layer if it is plain, else the largest plain parts that are more than one product."""
+    """A whole layer if it is plain, else the largest plain parts that are more than one matmul."""
     if isinstance(module, nn.Linear | nn.ModuleList) or not list(module.parameters()):
         return
     if all(map(_is_plain, module.modules())):

@@ -1,4 +1,4 @@
-"""What makes a frozen model fast on a processor."""
+"""What makes a frozen model fast on a CPU."""
 
 import ctypes
 import os
@@ -30,7 +30,7 @@ def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and every new tensor then faults its pages in again."""
     # Ragged packs never repeat a shape, and oneDNN's 1,024 stale kernels would pin gigabytes of the heap.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "96")  # read at its first product
+        os.environ.setdefault(name, "96")  # read at the first matmul
     if platform.libc_ver()[0] == "glibc":
         for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)

@@ -12,7 +12,7 @@ from draftsmith.target.kv_cache import SPARE_POSITIONS, KVCache
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling
 
-PREFILL_TOKENS = {"cpu": 1024}  # per pass; a processor is fastest while activations stay in its cache
+PREFILL_TOKENS = {"cpu": 1024}  # per pass; a CPU is fastest while activations stay in its cache
 CPU_CACHE_BYTES = 4 << 30
 
 
@@ -20,7 +20,7 @@ CPU_CACHE_BYTES = 4 << 30
 class GenerationRequest:
     prompt: list[int]
     max_new_tokens: int
-    # Its own stream, so that an answer does not depend on what it is batched with.
+    # Its own random stream, so that an answer does not depend on what it is batched with.
     randomness: random.Random = field(default_factory=lambda: random.Random(0))
     answer: list[int] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ def generate(
     while waiting:
         batch = _take_batch(waiting, batch_size, cache_tokens)
         cache, mask, final = _prefill(target, batch)
-        few = len(batch) // 8
+        stragglers = len(batch) // 8
         live = set(batch)
         while True:
             uniform = torch.tensor([r.randomness.random() for r in batch], dtype=torch.float64)
@@ -61,7 +61,7 @@ def generate(
                         yield request
             is_full = len(batch) > 1 and mask.numel() >= cache_tokens
             # A few long answers would hold up all the rest, so they go on in a later batch.
-            if not live or is_full or (waiting and len(live) <= few):
+            if not live or is_full or (waiting and len(live) <= stragglers):
                 break
             if len(live) <= len(batch) * 7 // 8:
                 rows = torch.tensor([i for i, r in enumerate(batch) if r in live], device=target.device)
@@ -102,7 +102,7 @@ def _prefill(target: Target, batch: list[R]) -> tuple[KVCache, Tensor, Tensor]:
 
 
 def _advance(target: Target, cache: KVCache, tokens: Tensor, mask: Tensor) -> Tensor:
-    """Run the last columns of a left-padded batch, and return each row's last state."""
+    """Run the last columns of a left-padded batch, and return each row's last hidden state."""
     positions = mask.sum(1, keepdim=True) + torch.arange(-tokens.shape[1], 0, device=mask.device)
     if not cache.holds_keys:  # a purely recurrent model multiplies its input by the mask
         mask = mask[:, -tokens.shape[1] :]

@@ -1,4 +1,4 @@
-"""What is known of the target from its config alone, and which of its states a draft reads."""
+"""What is known of the target from its config alone, and which of its hidden states a draft reads."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -48,7 +48,7 @@ class TargetInfo:
 
 @dataclass(frozen=True)
 class CaptureSpec:
-    """Layers are boundaries: b is the state entering decoder layer b, within 1..layers-1, ascending."""
+    """Aux layer b is the hidden state entering decoder layer b. They ascend, within 1..layers-1."""
 
     target: TargetInfo
     aux_layers: tuple[int, ...]
@@ -102,14 +102,10 @@ def longest_sample(recipe: Recipe) -> int:
 def model_loader(section: TargetSection) -> tuple[Any, Any]:
     """The transformers class that builds the target, and the config with any wrapper still on."""
     config = target_config(section)
-    only_wrapped = (
-        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    return (
-        transformers.AutoModelForImageTextToText if only_wrapped else transformers.AutoModelForCausalLM,
-        config,
-    )
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText, config
+    return transformers.AutoModelForCausalLM, config
 
 
 def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
@@ -120,4 +116,4 @@ def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
     for stack in decoder.children():
         if isinstance(stack, nn.ModuleList) and len(stack) >= info.layers:
             return decoder, stack
-    raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to read states from.")
+    raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to capture.")

@@ -60,7 +60,7 @@ class KVCache(DynamicCache):
     """Sliding layers keep every key, so they can be cut back anywhere; the mask applies the window.
 
     With `shows_spare`, attention gets whole buffers: they are contiguous and seldom change shape, which
-    a processor's kernels need. Every pass must then have a padding mask, to hide the spare positions.
+    a CPU's kernels need. Every pass must then have a padding mask, to hide the spare positions.
     """
 
     def __init__(self, config: Any, shows_spare: bool = False) -> None:

@@ -92,7 +92,7 @@ class Target:
         cache: KVCache | None = None,
         **inputs: Any,
     ) -> tuple[Tensor, Any]:
-        """For tokens [batch, rows]: the states at these boundaries, joined, and the post-norm final state."""
+        """For tokens [batch, rows]: the aux layers' hidden states, joined, and the post-norm final ones."""
         shape = (*tokens.shape, len(aux_layers), self.info.hidden_size)
         aux = torch.empty(shape, dtype=self.info.dtype, device=self.device)
 

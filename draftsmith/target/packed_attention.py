@@ -31,7 +31,7 @@ _documents: ContextVar[tuple[list[int], Segments, Backend]] = ContextVar("docume
 def masked_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Inputs are [batch, heads, rows, head width]; the output is [batch, rows, heads, head width]."""
+    """Inputs are [batch, heads, rows, head dim]; the output is [batch, rows, heads, head dim]."""
     rows = query.shape[2]
     if attention_mask is None and rows > 1:
         output = _attend_causally(query, key[:, :, :rows], value[:, :, :rows], None, options)
@@ -72,7 +72,7 @@ def _attend_documents(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """All are [rows, heads, head width]."""
+    """All are [rows, heads, head dim]."""
     lengths, segments, backend = _documents.get()
     if flash := find_flash(backend, query, value, softcap):
         output, lse = flash(query.contiguous(), key.contiguous(), value.contiguous(), segments, window, scale)
@@ -113,10 +113,10 @@ def _attend_causally(
     positions = torch.arange(rows, device=query.device)
     outputs = []
     for start in range(0, rows, block):
-        asking, seen = slice(start, start + block), slice(max(0, start - window + 1), start + block)
-        distance = positions[asking, None] - positions[seen]
+        queries, keys = slice(start, start + block), slice(max(0, start - window + 1), start + block)
+        distance = positions[queries, None] - positions[keys]
         mask = ((distance >= 0) & (distance < window))[None, None]
-        outputs.append(_attend(query[:, :, asking], key[:, :, seen], value[:, :, seen], mask, options))
+        outputs.append(_attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, options))
     return torch.cat(outputs, 2)
 
 
@@ -130,9 +130,9 @@ def _attend(
     if mask is not None and rows > 1:
         mask = mask.repeat(1, 1, heads // kv_heads, 1)
     scale = options.get("scaling") or width**-0.5
-    # For many single rows, a processor does two plain products in half the time of its fused kernel.
-    prefers_products = query.is_cpu and rows == 1 and batch > 1 and key.is_contiguous()
-    if _is_plain(options) and not prefers_products:
+    # For many single rows, a CPU does two plain matmuls in half the time of its fused kernel.
+    prefers_matmuls = query.is_cpu and rows == 1 and batch > 1 and key.is_contiguous()
+    if _is_plain(options) and not prefers_matmuls:
         output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return output.reshape(batch, heads, rows, -1)
     scores = (query @ key.mT).float().mul_(scale)

@@ -45,8 +45,8 @@ def fit_teacher(info: TargetInfo, model: Any, final: Tensor, own_logits: Tensor)
         if states_agree(teacher.logits(final), own_logits, info.dtype):
             return teacher
     raise UserError(
-        f"The logits of '{info.name}' cannot be rebuilt from its final state and head, so a draft would "
-        "learn from a wrong teacher. If it overflows in float16, set target.dtype=bfloat16; "
+        f"The logits of '{info.name}' cannot be rebuilt from its final hidden states and head, so a draft "
+        "would learn from a wrong teacher. If it overflows in float16, set target.dtype=bfloat16; "
         "otherwise this architecture is not supported."
     )
 
@@ -56,7 +56,7 @@ def states_agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 def median_error(ours: Tensor, theirs: Tensor) -> float:
-    """Relative, of the median row, since rounding alone may send a token to another expert."""
+    """The median row's relative error, since rounding alone may send a token to another expert."""
     ours, theirs = ours.float(), theirs.float()
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).median())
 

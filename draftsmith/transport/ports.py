@@ -28,10 +28,10 @@ def tie_to_loopback(ports: set[int]) -> None:
 
 
 def _listeners() -> Iterator[socket.socket]:
-    """Each is only borrowed, until the next."""
+    """Each socket is valid only until the next one is yielded."""
     for path in Path("/proc/self/fd").iterdir():
         with suppress(OSError):  # not a socket, or closed since
-            # Told that it is non-blocking, Python applies no default timeout, which would change its mode.
+            # SOCK_NONBLOCK stops Python from applying a default timeout, which would change the mode.
             each = socket.socket(type=socket.SOCK_NONBLOCK, fileno=int(path.name))
             try:
                 is_tcp = each.family in (socket.AF_INET, socket.AF_INET6)

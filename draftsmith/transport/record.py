@@ -1,4 +1,4 @@
-"""A sample's record: how its states lie in every store, and the name they go by.
+"""A sample's record: the layout of its hidden states in every store, and their name.
 
 A record is [slots, rows, row bytes]. The slots are the aux layers, shallowest first, then the final state.
 So a pipeline stage writes one stretch, and a run of rows is one range per slot. Engines load this module in
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+MAX_FP8 = torch.finfo(FP8).max
 SCALE_BYTES = 4
 
 
@@ -54,28 +55,26 @@ class Layout:
         )
 
     def write(self, record: Tensor, first_slot: int, states: Tensor) -> None:
-        """`states` is [rows, consecutive slots, width]. From a GPU into pinned memory, this only starts."""
+        """`states` is [rows, consecutive slots, hidden size]. A copy into pinned memory is asynchronous."""
         rows, count, _ = states.shape
         stretch = record[self.offset(rows, first_slot) : self.offset(rows, first_slot + count)]
-        stretch.view(count, rows, -1).copy_(
-            self.encode(states).transpose(0, 1), non_blocking=record.is_pinned()
-        )
+        encoded = self.encode(states).transpose(0, 1)
+        stretch.view(count, rows, -1).copy_(encoded, non_blocking=record.is_pinned())
 
     def encode(self, states: Tensor) -> Tensor:
         if not self.fp8:
             return states.to(self.dtype).view(torch.uint8)
-        states, most = states.float(), torch.finfo(FP8).max
-        scales = (states.abs().amax(-1, keepdim=True) / most).clamp_min(1e-30)
-        values = (states / scales).clamp(-most, most).to(FP8)
+        states = states.float()
+        scales = (states.abs().amax(-1, keepdim=True) / MAX_FP8).clamp_min(1e-30)
+        values = (states / scales).clamp(-MAX_FP8, MAX_FP8).to(FP8)
         return torch.cat([values.view(torch.uint8), scales.view(torch.uint8)], -1)
 
     def decode(self, stored: Tensor) -> Tensor:
         if not self.fp8:
             return stored.view(self.dtype)
-        scales = (
-            stored[..., self.hidden_size :].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        )
-        return (stored[..., : self.hidden_size].view(FP8).float() * scales).to(self.dtype)
+        values, scales = stored.split([self.hidden_size, SCALE_BYTES], -1)
+        scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return (values.view(FP8).float() * scales).to(self.dtype)
 
 
 def prefix_names(tokens: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -87,5 +86,5 @@ def prefix_names(tokens: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def record_name(tokens: Sequence[int] | np.ndarray) -> int:
-    """States follow from tokens alone, so a record is found only by a reader with the same tokens."""
+    """Hidden states depend only on tokens, so a record is found only by a reader with the same tokens."""
     return int(prefix_names(tokens)[-1])

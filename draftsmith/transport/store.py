@@ -39,7 +39,7 @@ DEFAULTS = {
 
 
 class Lost(Exception):
-    """This attempt failed, and another may not."""
+    """A transfer failed, and trying again may work."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Store:
 
     def reconnect(self) -> None:
         """As a new client, with the same buffers and an empty segment."""
-        link, self.has_lost_master = self.link, False
+        link = self.link
+        self.has_lost_master = False
         self.close()
         route_to(link.master)
         os.environ["MC_TCP_BIND_ADDRESS"] = link.host
@@ -119,10 +120,12 @@ class Store:
                 f"{self._segment_bytes:,} bytes (code {code}). Check engine.host and engine.master, and set "
                 "MC_LOG_LEVEL=INFO to see more."
             )
-        self._client, ports = client, open_ports() - earlier_ports
+        self._client = client
+        ports = open_ports() - earlier_ports
         # Later clients may get the same segment name and endpoints, but never the same identity.
         self.segment: str = client.get_hostname()
-        self.endpoints, self.identity = [f"{link.host}:{port}" for port in ports], uuid.uuid4().hex
+        self.endpoints = [f"{link.host}:{port}" for port in ports]
+        self.identity = uuid.uuid4().hex
         if is_loopback(link.host):
             tie_to_loopback(ports)
 
@@ -157,10 +160,11 @@ class Store:
     def new_buffer(self, size: int, device: torch.device) -> Tensor:
         """Registered for the client's life. On the GPU if RDMA can reach it, else in host memory."""
         host = torch.device("cpu")
-        for place in [device, host] if device.type == "cuda" and self.link.protocol == "rdma" else [host]:
-            is_pinned = place == host and torch.cuda.is_available()
+        candidates = [device, host] if device.type == "cuda" and self.link.protocol == "rdma" else [host]
+        for candidate in candidates:
+            is_pinned = candidate == host and torch.cuda.is_available()
             with torch.inference_mode(False):
-                buffer = torch.empty(size, dtype=torch.uint8, device=place, pin_memory=is_pinned)
+                buffer = torch.empty(size, dtype=torch.uint8, device=candidate, pin_memory=is_pinned)
             if self.client.register_buffer(buffer.data_ptr(), size) == 0:
                 self._buffers.append(buffer)
                 return buffer
@@ -184,10 +188,10 @@ class Store:
         return self._check([self.client.get_size(key)])[0]
 
     def read(self, buffer: Tensor, ranges: dict[str, list[tuple[int, int, int]]]) -> None:
-        """For each object, its ranges as (place in the buffer, place in the object, bytes)."""
-        places, offsets, sizes = ([[part[i] for part in each] for each in ranges.values()] for i in range(3))
+        """For each object, its ranges as (offset in the buffer, offset in the object, bytes)."""
+        starts, offsets, sizes = ([[part[i] for part in each] for each in ranges.values()] for i in range(3))
         [counts] = self.client.get_into_ranges(
-            [buffer.data_ptr()], [list(ranges)], [places], [offsets], [sizes]
+            [buffer.data_ptr()], [list(ranges)], [starts], [offsets], [sizes]
         )
         if counts != sizes:
             self._check([count for each in counts for count in each])
@@ -199,10 +203,10 @@ class Store:
         for key in keys:
             if not (replicas := found.get(key)):
                 return None
-            place = replicas[0].get_memory_descriptor().buffer_descriptor
-            if place.transport_endpoint not in self.endpoints:
+            buffer = replicas[0].get_memory_descriptor().buffer_descriptor
+            if buffer.transport_endpoint not in self.endpoints:
                 return None
-            memory = (ctypes.c_char * place.size).from_address(place.buffer_address)
+            memory = (ctypes.c_char * buffer.size).from_address(buffer.buffer_address)
             objects[key] = torch.frombuffer(memory, dtype=torch.uint8)
         return objects
 

@@ -38,7 +38,7 @@ class Settings:
     backend: str
     model: str
     fingerprint: str
-    longest: int  # sample
+    longest: int  # the longest sample's length
     staging_bytes: int
 
     def as_environment(self) -> dict[str, str]:
@@ -64,28 +64,23 @@ def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
 
 def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
     sender = {"segment": store.segment, "endpoints": " ".join(store.endpoints), "trainer": store.identity}
-    return sender | {
-        "key": key,
-        "with_final": with_final,
-        "describe": is_probe,
-        "protocol": store.link.protocol,
-    }
+    wanted = {"key": key, "with_final": with_final, "describe": is_probe}
+    return sender | wanted | {"protocol": store.link.protocol}
 
 
 class RecordWriter:
-    """Copies states into a ring of registered memory, and sends them from there while the engine goes on."""
+    """Copies hidden states into a ring of registered memory, and sends them in the background."""
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         """`layout` is what the engine really captures, as its own configuration has it."""
         self.layout, self.store, self._own_link = layout, Store(settings.link), settings.link
-        facts = describe(settings.backend, layout, settings.fingerprint) | {
-            "model": settings.model,
-            "longest": settings.longest,
-        }
+        facts = describe(settings.backend, layout, settings.fingerprint)
+        facts |= {"model": settings.model, "longest": settings.longest}
         text = bytearray(json.dumps(facts).encode())
         self._description = self.store.new_buffer(len(text), torch.device("cpu"))
         self._description.copy_(torch.frombuffer(text, dtype=torch.uint8))
-        self._ring, self._head = self.store.new_buffer(settings.staging_bytes, torch.device("cpu")), 0
+        self._ring = self.store.new_buffer(settings.staging_bytes, torch.device("cpu"))
+        self._head = 0
         self._sending: list[tuple[int, int, Future]] = []
         self._failed: deque[str] = deque(maxlen=1024)
         self._trainers: dict[str, str] = {}  # by endpoint
@@ -95,7 +90,7 @@ class RecordWriter:
     def write(
         self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
     ) -> None:
-        """`states` is [rows of all the documents, consecutive slots, width], and may be reused afterwards."""
+        """`states` is [rows of all the documents, consecutive slots, hidden size], and may be reused."""
         if len(states) != sum(map(len, documents)):
             logger.error("The engine gave %d rows for %d tokens.", len(states), sum(map(len, documents)))
             return
@@ -149,7 +144,7 @@ class RecordWriter:
             try:
                 self.store.put(objects, ticket["segment"])
             finally:
-                # A trainer that has given up or died has lost its ticket's key, and will remove nothing.
+                # A trainer that has given up or died has no ticket key in the store, and removes nothing.
                 if self.store.missing([ticket["key"]]):
                     self.store.remove(list(objects))
         except (Lost, UserError) as error:
@@ -157,12 +152,10 @@ class RecordWriter:
             logger.error("Cannot send hidden states to %s: %s", ticket["segment"], error)
 
     def _reconnect_if_needed(self, ticket: Ticket) -> None:
-        """Trainers draw their ports from 2,000, so sooner or later one gets those of a trainer that has gone.
-        A Mooncake client never lets go of what it learnt at a port, and would send to the old trainer."""
+        """Trainers pick among 2,000 ports, so a new one may get the ports of one that has ended.
+        A Mooncake client caches its peer at each port for good, and would send to the old trainer."""
         ours = dict.fromkeys(ticket["endpoints"].split(), ticket["trainer"])
-        is_successor = any(
-            self._trainers.get(endpoint, trainer) != trainer for endpoint, trainer in ours.items()
-        )
+        is_successor = any(self._trainers[each] != ours[each] for each in ours if each in self._trainers)
         link = self._own_link.over_tcp() if ticket.get("protocol") == "tcp" else self._own_link
         if is_successor or not self.store.is_connected or link != self.store.link:
             self.store.link = link

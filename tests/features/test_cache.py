@@ -63,7 +63,7 @@ def test_the_same_recipe_fills_the_cache_and_trains_to_the_local_losses(recipe_f
     with caplog.at_level(logging.INFO, "draftsmith"), pytest.raises(SystemExit, match="0"):
         main(["capture", str(recipe_file), *cached])
     written = sum(path.stat().st_size for path in recipe_file.parent.glob("cache/*"))
-    announced = re.search(r"The states need ([\d.]+) KiB", caplog.text)
+    announced = re.search(r"The cache needs ([\d.]+) KiB", caplog.text)
     assert float(announced[1]) * 1024 == pytest.approx(written, rel=0.01)
     assert losses_of(recipe_file, "run", *cached) == pytest.approx(local_losses, rel=1e-4)
 
@@ -159,9 +159,11 @@ def test_any_rows_of_any_prefix_read_back_as_written(seed, tmp_path):
 
     cuts = [(n, random.integers(len(documents[n])) + 1) for n in random.integers(9, size=6)] + [(0, None)]
     pack, cache = pack_of([documents[n][:cut] for n, cut in cuts]), shards.CacheFiles(tmp_path, header)
-    *places, absent = cache.locate(np.array([*map(record_name, pack.split()), record_name([9])], np.uint64))
+    *locations, absent = cache.locate(
+        np.array([*map(record_name, pack.split()), record_name([9])], np.uint64)
+    )
     request = scattered(pack)
-    features = read_mapped(cache.layout, request, [cache.record(place) for place in places], CPU)
+    features = read_mapped(cache.layout, request, [cache.record(each) for each in locations], CPU)
     expected = torch.cat([states[n][:cut] for n, cut in cuts])
     assert_features(features, request, expected, rtol=0.075 * layout.fp8, atol=1e-4 * layout.fp8)
     assert absent["rows"] == 0
@@ -201,7 +203,7 @@ def test_a_cache_that_is_not_this_runs_is_refused(recipe_file, tmp_path):
 
 def test_a_cache_that_would_not_fit_is_refused_before_any_capture(recipe_file, captured, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=102_400))
-    with pytest.raises(UserError, match=r"need [\d.]+ KiB, .* has 100\.0 KiB free"):
+    with pytest.raises(UserError, match=r"needs [\d.]+ KiB, .* has 100\.0 KiB free"):
         capture(recipe_with(recipe_file))
     assert not captured
 

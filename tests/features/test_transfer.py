@@ -87,7 +87,7 @@ class Stores:
         for tokens, part in zip(documents, states.split(list(map(len, documents))), strict=True):
             sample = LENGTHS.index(len(tokens))
             records = [tiers.record(sample) for tiers in self.tiers.values()]
-            for record in (*records, self.shard[self.cache.places[sample]["offset"] :]):
+            for record in (*records, self.shard[self.cache.locations[sample]["offset"] :]):
                 self.layout.write(record, first_slot, part)
 
     def readers(self, store):

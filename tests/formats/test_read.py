@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from draftsmith.errors import UserError
-from draftsmith.formats import Checkpoint, draft_files, load_draft, read_config, read_draft, write_draft
+from draftsmith.formats import Checkpoint, draft_files, load_draft, read_draft, write_draft
+from draftsmith.formats.translate import read_config
 from draftsmith.models.registry import tensor_shapes
 from draftsmith.target.info import TargetInfo
 from tests.formats.drafts import YARN, drafted_logits, make_config, make_tensors
@@ -186,10 +187,10 @@ def test_aux_layers_come_from_recipe_then_list_then_count(target, teacher, tmp_p
     config_json, stored, _, _ = make_published("dflash-zlab", target, teacher)
     source = save(tmp_path, config_json, stored)
     assert read_draft(source, target, [1, 5]).config.aux_layers == (1, 5)
-    with pytest.raises(UserError, match=r"reads 2 target states, but draft\.aux_layers has 3"):
+    with pytest.raises(UserError, match=r"reads 2 target layers, but draft\.aux_layers has 3"):
         read_draft(source, target, [1, 2, 5])
     save(tmp_path, config_json | {"dflash_config": BACKBONE | {"target_layer_ids": [1]}}, stored)
-    with pytest.raises(UserError, match="reads 2 target states, but its list"):
+    with pytest.raises(UserError, match="reads 2 target layers, but its list"):
         read_draft(source, target)
     save(tmp_path, config_json | {"dflash_config": {"mask_token_id": 258}}, stored)
     assert read_draft(source, target).config.aux_layers == (2, 4)
@@ -209,7 +210,7 @@ def test_unlisted_layers_are_the_engines_default_and_that_is_said(layout, defaul
     config_json, deep, tensors = unlisted(layout, target, teacher, 12)
     assert list(read_config(config_json, deep, default, tensors).aux_layers) == default and not caplog.text
     assert list(read_config(config_json, deep, None, tensors).aux_layers) == default
-    assert f"lists no target layers, so it reads the states entering layers {default}" in caplog.text
+    assert f"lists no target layers, so it reads the hidden states entering layers {default}" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,19 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import enable_progress_bar
 
 from draftsmith.data.pack import Pack
+from draftsmith.engines.transformers.stage import Stage
 from draftsmith.errors import UserError
 from draftsmith.features.local import LocalSource
 from draftsmith.features.source import StatesRequest
 from draftsmith.ops.flash import torch_flash
-from draftsmith.recipe.schema import TargetSection
+from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target import packed_attention, prefill
 from draftsmith.target.info import CaptureSpec, read_target
 from draftsmith.target.model import Target, load_target
@@ -198,3 +200,18 @@ def test_a_damaged_target_or_another_kind_of_model_is_refused(tmp_path, file, te
     (tiny.save_target(tmp_path) / file).write_text(text)
     with pytest.raises(UserError, match=cause):
         load_target(TargetSection(model=str(tmp_path)), "cpu")
+
+
+@pytest.mark.parametrize("compile_", [True, False])
+def test_the_transformers_engine_compiles_only_if_asked(compile_, tiny_target, graphs, monkeypatch):
+    monkeypatch.setattr(prefill, "MIN_COMPILED_WIDTH", 0)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    section, prompt = TargetSection(model=tiny_target), random_prompt(9)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        stage = Stage(section, EngineSection(), CaptureSpec(read_target(section), (1, 3)), compile_)
+        next_tokens = stage.capture([prompt], None)
+    finally:
+        dist.destroy_process_group()
+    logits = AutoModelForCausalLM.from_pretrained(tiny_target)(torch.tensor([prompt])).logits
+    assert next_tokens == [logits[0, -1].argmax()] and bool(graphs) == compile_

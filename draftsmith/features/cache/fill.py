@@ -4,8 +4,9 @@ import hashlib
 import logging
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from draftsmith.run_directory import RunDirectory
 from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.info import CaptureSpec
 from draftsmith.transport.record import Layout
+from draftsmith.wording import count
 
 logger = logging.getLogger(__name__)
 
@@ -39,27 +41,29 @@ def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.
         missing = _missing_shards(_open_for_writing(recipe, layout), corpus)
         if missing:
             lengths = corpus.lengths[np.concatenate(list(missing.values()))]
-            _check_space(
-                recipe, int(shards.padded(lengths * layout.token_bytes).sum()) + 4 * int(lengths.sum())
-            )
+            index_bytes = 4 * int(lengths.sum())  # a shard's index holds its tokens as int32
+            _check_space(recipe, int(shards.padded(lengths * layout.token_bytes).sum()) + index_bytes)
             with open_engine(recipe, spec, corpus, device, RankStore()) as source:
                 for name in _claim(recipe, list(missing)):
                     packs = into_packs(missing[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
                     shards.write_shard(folder, name, layout, _capture(source, map(corpus.pack, packs)))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
-    logger.info("%s holds all %d samples. Train with engine.backend=cache.", folder, len(corpus.lengths))
+    samples = count(len(corpus.lengths), "sample")
+    logger.info("%s holds the hidden states of %s. Train with engine.backend=cache.", folder, samples)
 
 
 def _open_for_writing(recipe: Recipe, layout: Layout) -> shards.CacheFiles:
-    ends = load_embedding_and_head(recipe.target, "cpu")
-    header = shards.describe(layout, recipe.target.model, ends.fingerprint)
+    shared = load_embedding_and_head(recipe.target, "cpu")
+    header = shards.describe(layout, recipe.target.model, shared.fingerprint)
     shards.create(RunDirectory.of(recipe).features, header)
-    return shards.CacheFiles(RunDirectory.of(recipe).features, header, ("dtype", "fp8"), ends.old_fingerprint)
+    return shards.CacheFiles(
+        RunDirectory.of(recipe).features, header, ("dtype", "fp8"), shared.old_fingerprint
+    )
 
 
 def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.ndarray]:
-    """The samples of each, under a name that every writer works out alike, whenever it starts."""
+    """Each missing shard's samples, by a name that is the same for every writer, whenever it starts."""
     names = shards.sample_names(corpus)
     samples = np.sort(np.unique(names, return_index=True)[1])
     is_missing = cache.locate(names)["rows"] == 0
@@ -71,14 +75,14 @@ def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.nd
 def _check_space(recipe: Recipe, needed: int) -> None:
     folder = RunDirectory.of(recipe).features
     free = shutil.disk_usage(folder).free
-    sizes = f"The states need {format_size(needed)}, and {folder} has {format_size(free)} free."
+    sizes = f"The cache needs {format_size(needed)}, and {folder} has {format_size(free)} free."
     if needed > free:
         raise UserError(f"{sizes} Set cache.dir, cache.fp8=true or data.max_rows, or train without a cache.")
     logger.info("%s", sizes)
 
 
 def _claim(recipe: Recipe, names: list[str]) -> Iterator[str]:
-    """The shards for this process to write. Then it waits for the others', and takes over from the dead."""
+    """Yields each shard that is free. Then it waits for the others, and yields any whose writer died."""
     console = Console(stderr=True)
     shown = track(names, "Capturing", console=console, disable=not console.is_terminal)
     for turn, timeout in ((shown, 0), (names, -1)):
@@ -91,11 +95,10 @@ def _claim(recipe: Recipe, names: list[str]) -> Iterator[str]:
 
 
 def _capture(source: FeatureSource, packs: Iterator[Pack]) -> Iterator[tuple[Pack, HiddenStates]]:
-    window: deque[tuple[Pack, Callable[[], HiddenStates]]] = deque()
-    while True:
-        while len(window) <= PACKS_AHEAD and (pack := next(packs, None)):
-            window.append((pack, source.request(StatesRequest.whole(pack))))
-        if not window:
-            return
+    """Each pack with its hidden states, which are requested some packs ahead."""
+    requested = ((pack, source.request(StatesRequest.whole(pack))) for pack in packs)
+    window = deque(islice(requested, PACKS_AHEAD))
+    while window:
+        window.extend(islice(requested, 1))
         pack, wait = window.popleft()
         yield pack, wait()

@@ -1,4 +1,4 @@
-"""Training from a cache: ours, or another trainer's as it lies."""
+"""Training from a cache: ours, or another trainer's in place."""
 
 import os
 import threading
@@ -22,13 +22,14 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
 from draftsmith.target.info import CaptureSpec
+from draftsmith.wording import count
 
-LARGE_RECORD = 4 << 20  # bytes; read whole, it comes fastest by page faults, and little else comes with it
+LARGE_RECORD = 4 << 20  # bytes; a record this large that is read whole comes fastest by page faults
 
 
 class _Prefetching(ABC):
-    def __init__(self, ends: EmbeddingAndHead) -> None:
-        self.teacher, self.device = ends.teacher, ends.teacher.head.device
+    def __init__(self, shared: EmbeddingAndHead) -> None:
+        self.teacher, self.device = shared.teacher, shared.teacher.head.device
         self._prefetcher = Prefetcher(PACKS_AHEAD, self.device)
 
     def request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
@@ -42,35 +43,36 @@ class _Prefetching(ABC):
 
 
 class CacheSource(_Prefetching):
-    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
-        super().__init__(ends)
-        header = shards.describe(spec.layout(), spec.target.name, ends.fingerprint)
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, shared: EmbeddingAndHead) -> None:
+        super().__init__(shared)
+        header = shards.describe(spec.layout(), spec.target.name, shared.fingerprint)
         self.folder = RunDirectory.of(recipe).features
-        self.files = shards.CacheFiles(self.folder, header, old_fingerprint=ends.old_fingerprint)
-        self.layout, self.places = self.files.layout, self.files.locate(shards.sample_names(corpus))
-        if missing := int((self.places["rows"] == 0).sum()):
+        self.files = shards.CacheFiles(self.folder, header, old_fingerprint=shared.old_fingerprint)
+        self.layout = self.files.layout
+        self.locations = self.files.locate(shards.sample_names(corpus))
+        if missing := int((self.locations["rows"] == 0).sum()):
             raise UserError(
-                f"{self.folder} lacks {missing:,} of the {len(self.places):,} samples. Run "
+                f"{self.folder} lacks {missing:,} of the {count(len(self.locations), 'sample')}. Run "
                 "`draftsmith capture` with this recipe to add them."
             )
 
     def read(self, request: StatesRequest) -> HiddenStates:
-        places, final_slot = self.places[request.pack.samples], self.layout.final_slot
+        locations, final_slot = self.locations[request.pack.samples], self.layout.final_slot
         for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
-            for document, runs in groupby(find_ranges(request.pack, rows), lambda run: run.document):
+            for document, ranges in groupby(find_ranges(request.pack, rows), lambda part: part.document):
                 is_large = request.pack.lengths[document] * self.layout.token_bytes >= LARGE_RECORD
                 if request.readers > 1 or not is_large:
-                    self.files.announce(places[document], slots, list(runs))
-        return read_mapped(self.layout, request, [self.files.record(place) for place in places], self.device)
+                    self.files.read_ahead(locations[document], slots, list(ranges))
+        return read_mapped(self.layout, request, list(map(self.files.record, locations)), self.device)
 
 
 class GpuDirectSource(CacheSource):
-    """Reads go from the drive to the GPU through cuFile, and pass by host memory and the page cache."""
+    """Reads go from the drive to the GPU through cuFile, and bypass host memory and the page cache."""
 
-    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead) -> None:
-        if not ends.teacher.head.is_cuda:
+    def __init__(self, recipe: Recipe, spec: CaptureSpec, corpus: Corpus, shared: EmbeddingAndHead) -> None:
+        if not shared.teacher.head.is_cuda:
             raise UserError("cache.gpudirect needs a CUDA device. Remove it.")
-        super().__init__(recipe, spec, corpus, ends)
+        super().__init__(recipe, spec, corpus, shared)
         size = pack_rows(recipe, int(corpus.lengths.max())) * self.layout.row_bytes
         self._buffer, self._lock = torch.empty(size, dtype=torch.uint8, device=self.device), threading.Lock()
         self._file = lru_cache(shards.OPEN_SHARDS)(
@@ -84,15 +86,13 @@ class GpuDirectSource(CacheSource):
             ) from None
 
     def read(self, request: StatesRequest) -> HiddenStates:
-        places, row_bytes = self.places[request.pack.samples].tolist(), self.layout.row_bytes
+        locations, row_bytes = self.locations[request.pack.samples].tolist(), self.layout.row_bytes
 
-        def fill(slot: int, runs: list[RowRange]) -> None:
-            for run in runs:
-                shard, offset, rows = places[run.document]
-                part = self._buffer.untyped_storage()[
-                    run.destination * row_bytes : (run.destination + run.size) * row_bytes
-                ]
-                self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, run.row))
+        def fill(slot: int, ranges: list[RowRange]) -> None:
+            for document, row, size, start in ranges:
+                shard, offset, rows = locations[document]
+                part = self._buffer.untyped_storage()[start * row_bytes : (start + size) * row_bytes]
+                self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, row))
 
         with self._lock:
             return read_ranges(self.layout, request, fill, self._buffer, self.device)
@@ -100,11 +100,11 @@ class GpuDirectSource(CacheSource):
 
 class PeerSource(_Prefetching):
     def __init__(
-        self, cache: PeerCache, spec: CaptureSpec, corpus: Corpus, ends: EmbeddingAndHead, needs_final: bool
+        self, cache: PeerCache, spec: CaptureSpec, corpus: Corpus, shared: EmbeddingAndHead, needs_final: bool
     ) -> None:
-        super().__init__(ends)
+        super().__init__(shared)
         self.cache, self.numbers = cache, corpus.row_numbers
-        self.norm, self.dtype = ends.norm, spec.target.dtype
+        self.norm, self.dtype = shared.norm, spec.target.dtype
         first, layers = cache.read(int(self.numbers[0]) - 1), list(spec.aux_layers)
         if cache.aux_layers not in (None, layers):
             raise UserError(
@@ -112,9 +112,8 @@ class PeerSource(_Prefetching):
             )
         if first.aux.shape[1] != len(layers) * spec.target.hidden_size:
             raise UserError(
-                f"{first.place} has {first.aux.shape[1]} values a token, not {len(layers)} layers of "
-                f"{spec.target.hidden_size}. Set target.model and draft.aux_layers as they were for the "
-                "capture."
+                f"{first.place} has {first.aux.shape[1]} values a token, not {count(len(layers), 'layer')} "
+                f"of {spec.target.hidden_size}. Set target.model and draft.aux_layers as for the capture."
             )
         if needs_final and first.final is None:
             raise UserError(

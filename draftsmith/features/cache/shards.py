@@ -35,7 +35,7 @@ HEADER = "cache.json"
 PAGE = 4096
 OPEN_SHARDS = 256  # a large cache has more shards than a process may have open
 ADVICE_BYTES = 1 << 20  # the kernel ignores what one call asks for beyond a drive's largest request
-PLACE = np.dtype([("shard", np.int64), ("offset", np.int64), ("rows", np.int64)])  # no rows: not cached
+LOCATION = np.dtype([("shard", np.int64), ("offset", np.int64), ("rows", np.int64)])  # 0 rows if not cached
 
 
 def padded(size: Any) -> Any:
@@ -70,22 +70,18 @@ def create(folder: Path, header: dict[str, Any]) -> None:
 
 
 def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[Pack, HiddenStates]]) -> None:
-    documents: list[np.ndarray] = []
+    written: list[Pack] = []
     with replacing(folder / f"{name}.states") as partial, partial.open("wb") as file:
-        for pack, features in packs:
-            assert features.final is not None
-            states = torch.cat([features.aux, features.final], 1).unflatten(
-                1, (layout.slots, layout.hidden_size)
-            )
-            for document in states.split(pack.lengths.tolist()):
+        for pack, states in packs:
+            for document in states.by_document(pack):
                 record = torch.zeros(padded(len(document) * layout.token_bytes), dtype=torch.uint8)
                 layout.write(record, 0, document)
                 file.write(record.numpy().data)
-            documents += pack.split()
+            written.append(pack)
     index = {
-        "names": np.array([record_name(tokens) for tokens in documents], np.uint64),
-        "lengths": np.array([len(tokens) for tokens in documents]),
-        "tokens": np.concatenate(documents).astype(np.int32),
+        "names": np.concatenate([pack.names for pack in written]),
+        "lengths": np.concatenate([pack.lengths for pack in written]),
+        "tokens": np.concatenate([pack.tokens for pack in written]).astype(np.int32),
     }
     write_whole(folder / f"{name}.index", save(index))
 
@@ -96,11 +92,11 @@ def _check_target(
     is_old = header["version"] == 1
     if header["weights"] != (old_fingerprint() if is_old else wanted["weights"]):
         raise UserError(
-            f"{folder} holds states of '{header['model']}' as it was at the capture, and '{wanted['model']}' "
-            "has other weights, settings or end tokens. Capture into another cache.dir, or set target.model "
-            "to the model that made the cache."
+            f"{folder} holds hidden states of '{header['model']}' as it was at the capture, and "
+            f"'{wanted['model']}' has other weights, settings or end tokens. Capture into another cache.dir, "
+            "or set target.model to the model that made the cache."
         )
-    # The old fingerprint also passes some fine-tunes, so only the target that it names may claim the cache.
+    # The old fingerprint also passes some fine-tunes, so upgrade only for the target that the cache names.
     if is_old and header["model"] == wanted["model"]:
         upgraded = header | {"version": VERSION, "weights": wanted["weights"]}
         with suppress(OSError), FileLock(folder / "cache.lock"):  # the cache may be read-only
@@ -115,7 +111,7 @@ class CacheFiles:
         fixed: Iterable[str] = (),
         old_fingerprint: Callable[[], str] = lambda: "",
     ) -> None:
-        """A reader takes any dtype, but a writer names that among the `fixed` keys too."""
+        """The header must match `wanted` in its target, layers and hidden size, and in the `fixed` keys."""
         try:
             header = json.loads((folder / HEADER).read_bytes())
             if header["version"] not in (1, VERSION):
@@ -123,7 +119,7 @@ class CacheFiles:
             for key in ("aux_layers", "width", *fixed):
                 if header[key] != wanted[key]:
                     raise UserError(
-                        f"{folder} holds states of '{header['model']}' with {key} {header[key]}, and this "
+                        f"{folder} is a cache of '{header['model']}' with {key} {header[key]}, and this "
                         f"run needs {wanted[key]}. Change the recipe, or capture into another cache.dir."
                     )
             _check_target(folder, header, wanted, old_fingerprint)
@@ -136,25 +132,22 @@ class CacheFiles:
                 f"{folder / HEADER} is damaged, or not from Draftsmith ({error!r}). Restore it, or capture "
                 "into another cache.dir."
             ) from None
-        self.folder, self.shards = (
-            folder,
-            [path.with_suffix(".states") for path in sorted(folder.glob("*.index"))],
-        )
+        self.shards = [path.with_suffix(".states") for path in sorted(folder.glob("*.index"))]
         self._map = lru_cache(OPEN_SHARDS)(self._open_map)
 
     def locate(self, names: np.ndarray) -> np.ndarray:
-        """The PLACE of each name. A sample cut shorter since it was captured is the start of a record."""
+        """The LOCATION of each name. A sample cut shorter since it was captured is the start of a record."""
         wanted, order = np.unique(names, return_inverse=True)
-        places = np.zeros(len(wanted), PLACE)
+        locations = np.zeros(len(wanted), LOCATION)
         for by_prefix in (False, True):
             for shard in range(len(self.shards)):
-                if places["rows"].all():
+                if locations["rows"].all():
                     break
                 known, records = self._read_index(shard, by_prefix)
                 at = np.searchsorted(wanted, known).clip(max=len(wanted) - 1)
-                is_new = (wanted[at] == known) & (places["rows"][at] == 0)
-                places[at[is_new]] = records[is_new]
-        return places[order]
+                is_new = (wanted[at] == known) & (locations["rows"][at] == 0)
+                locations[at[is_new]] = records[is_new]
+        return locations[order]
 
     def _read_index(self, shard: int, by_prefix: bool) -> tuple[np.ndarray, np.ndarray]:
         states = self.shards[shard]
@@ -169,7 +162,7 @@ class CacheFiles:
             raise UserError(
                 f"{states} is damaged: {error}. Remove it and its index, and run `draftsmith capture` again."
             ) from None
-        records = np.empty(len(names), PLACE)
+        records = np.empty(len(names), LOCATION)
         records["shard"], records["offset"], records["rows"] = shard, np.cumsum(sizes) - sizes, lengths
         if tokens is None:
             return names, records
@@ -183,16 +176,16 @@ class CacheFiles:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def record(self, place: np.void) -> Tensor:
-        shard, offset, rows = place.item()
+    def record(self, location: np.void) -> Tensor:
+        shard, offset, rows = location.item()
         return self.layout.view(self._map(shard)[offset:], rows)
 
-    def announce(self, place: np.void, slots: Iterable[int], runs: list[RowRange]) -> None:
-        """Have the kernel start on just these rows. Left to page faults, it would read their neighbours."""
-        shard, offset, rows = place.item()
+    def read_ahead(self, location: np.void, slots: Iterable[int], ranges: list[RowRange]) -> None:
+        """Have the kernel start reading only these rows. Page faults would read their neighbours too."""
+        shard, offset, rows = location.item()
         with self.shards[shard].open("rb", buffering=0) as file:
-            for slot, run in product(slots, runs):
-                start = offset + self.layout.offset(rows, slot, run.row)
-                stop = start + run.size * self.layout.row_bytes
+            for slot, part in product(slots, ranges):
+                start = offset + self.layout.offset(rows, slot, part.row)
+                stop = start + part.size * self.layout.row_bytes
                 for at in range(start, stop, ADVICE_BYTES):
                     os.posix_fadvise(file.fileno(), at, min(ADVICE_BYTES, stop - at), os.POSIX_FADV_WILLNEED)

@@ -1,8 +1,8 @@
-"""Keeping an online run's states for later epochs: in host memory, then on disk, within a budget.
+"""Keeping an online run's hidden states for later epochs: in host memory, then on disk, within a budget.
 
-A sample goes to another rank in each epoch, so the ranks of a node share the tiers. Every sample's place is
-fixed beforehand: with each sample used once an epoch, no eviction could do better. The files have no names,
-so they go with the run however it ends.
+A sample goes to another rank in each epoch, so the ranks of a node share the tiers. Every sample's offset is
+fixed in advance: with each sample used once an epoch, no eviction could do better. The files have no names,
+so they are freed however the run ends.
 """
 
 import logging
@@ -29,6 +29,7 @@ from draftsmith.ops.device import to_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.transport.record import Layout
+from draftsmith.wording import count
 
 logger = logging.getLogger(__name__)
 
@@ -37,28 +38,25 @@ MEMORY, DISK, NOT_KEPT = 0, 1, 2
 
 class Tiers:
     def __init__(self, recipe: Recipe, layout: Layout, corpus: Corpus, rank_store: RankStore) -> None:
-        self.layout, self.lengths, self._descriptors = layout, corpus.lengths, list[int]()
+        self.layout, self.lengths = layout, corpus.lengths
+        self._descriptors: list[int] = []
         self.tier, self.offsets = np.full(len(self.lengths), NOT_KEPT), np.zeros_like(self.lengths)
-        waiting, sizes = (
-            np.concatenate([corpus.validation, corpus.train]),
-            list[int](),
-        )  # validation is used most
+        waiting = np.concatenate([corpus.validation, corpus.train])  # validation is read most often
+        sizes = []
         for tier, gib in ((MEMORY, recipe.cache.memory_gib), (DISK, recipe.cache.disk_gib)):
             edges = np.cumsum([0, *self.lengths[waiting] * layout.token_bytes])
-            count = int(np.searchsorted(edges, gib * GIB, side="right")) - 1
-            self.tier[waiting[:count]], self.offsets[waiting[:count]] = tier, edges[:count]
-            waiting, sizes = waiting[count:], [*sizes, int(edges[count])]
+            kept = int(np.searchsorted(edges, gib * GIB, side="right")) - 1
+            self.tier[waiting[:kept]], self.offsets[waiting[:kept]] = tier, edges[:kept]
+            sizes.append(int(edges[kept]))
+            waiting = waiting[kept:]
         check_host_memory(sizes[MEMORY], "Keeping hidden states", "Lower cache.memory_gib.")
         first = rank_store.rank - rank_store.rank % rank_store.node_size
-        paths = rank_store.share(
-            f"tiers-{first}", first, partial(self._create, recipe, [*sizes, len(self.lengths) + 1])
-        )
+        create = partial(self._create, recipe, [*sizes, len(self.lengths) + 1])
+        paths = rank_store.share(f"tiers-{first}", first, create)
         *self.memory, flags = map(_map, paths.split())
         self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.lengths)])
-        logger.info(
-            "Keeping the states of %d of %d samples: %s in memory and %s on disk.",
-            *(len(self.lengths) - len(waiting), len(self.lengths), *map(format_size, sizes)),
-        )
+        share = f"{len(self.lengths) - len(waiting):,} of {count(len(self.lengths), 'sample')}"
+        logger.info("Caching %s: %s in memory and %s on disk.", share, *map(format_size, sizes))
 
     def _create(self, recipe: Recipe, sizes: list[int]) -> str:
         """Paths by which the node's other ranks can open them: the two tiers, and the flags."""
@@ -127,13 +125,11 @@ class TieredSource:
 
         def fill() -> HiddenStates:
             try:
-                features = captured()
+                states = captured()
             except Exception:
                 tiers.has_failed[0] = True
                 raise
-            assert features.final is not None
-            states = torch.cat([features.aux, features.final], 1).unflatten(1, (tiers.layout.slots, -1))
-            for sample, document in zip(pack.samples, states.split(pack.lengths.tolist()), strict=True):
+            for sample, document in zip(pack.samples, states.by_document(pack), strict=True):
                 tiers.layout.write(tiers.record(sample), 0, document)
             tiers.is_filled[pack.samples] = True
             return self._read_once_filled(request)
