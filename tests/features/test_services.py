@@ -38,7 +38,7 @@ def test_the_transformers_engine_is_told_only_what_it_needs(recipe_file):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_users_flags_cannot_open_a_capture_engine_to_the_network(engine, recipe_file):
-    recipe, address = recipe_with(recipe_file, "engine.args='--host 0.0.0.0'"), ("127.0.0.1", 1234)
+    recipe, address = recipe_with(recipe_file, "engine.args=--host 0.0.0.0"), ("127.0.0.1", 1234)
     command = ENGINES[engine].capture_command(recipe.engine, recipe.target, spec_of(recipe), 128, address)
     assert command[-6:] == ["--host", "0.0.0.0", "--host", "127.0.0.1", "--port", "1234"]  # the last wins
 
