@@ -17,20 +17,22 @@ class Health:
     """Make it before a checkpoint is restored."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, objective = trainer, trainer.scorer.objective
+        self.trainer = trainer
+        objective = trainer.scorer.objective
         weights = sum(objective.terms.values()) + objective.extra_weight / 4
         self.max_loss = MAX_LOSS_FACTOR * weights * max(math.log(trainer.draft.config.vocab_size), 4)
         self.max_weight = MAX_WEIGHT_FACTOR * max(self._largest_weight(), 1)
         self.problem: str | None = None  # with the latest loss
         self.bad_steps = self.good_steps = 0
-        self._had_samples, self._unread = True, list[Tensor]()
+        self._had_samples = True
+        self._unread: list[Tensor] = []
 
     def record_step(self) -> None:
         self._unread.append(self.trainer.last_step)
 
     def read_steps(self) -> None:
-        """A step's loss tells of the weights before its update."""
-        for loss, weight, norm in torch.stack(self._unread).tolist() if self._unread else ():
+        for step in self._unread:
+            loss, weight, norm = step.tolist()
             self._had_samples = weight > 0
             if self._had_samples:
                 self.judge(loss / weight)
