@@ -21,12 +21,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
-from draftsmith.plan.memory import estimate_training_memory
+from draftsmith.plan.machine import Machine
+from draftsmith.plan.memory import Setting
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run.pipeline import train
 from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.job import describe_shapes
 from tests import tiny
 
 MIB = 2**20
@@ -108,7 +110,8 @@ def measure(recipe: Recipe) -> int:
 
 def compare(folder: Path, algorithm: str, shape: str) -> tuple[int, int]:
     recipe = make_recipe(folder, algorithm, shape)
-    return estimate_training_memory(recipe, workload=Workload.of(prepare(recipe))).peak, measure(recipe)
+    setting = Setting.of(describe_shapes(recipe), Machine.here(), 1, Workload.of(prepare(recipe)))
+    return setting.fitted().peak, measure(recipe)
 
 
 def main() -> None:

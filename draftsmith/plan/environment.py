@@ -31,7 +31,7 @@ def _mooncake() -> str:
     try:
         import_mooncake()
     except UserError as error:
-        return f"absent, and needed only to stream states from an engine. {error}"
+        return f"absent, and needed only to stream hidden states from an engine. {error}"
     return "loads"
 
 

@@ -1,7 +1,9 @@
 """The whole plan of a run, as plain data."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from draftsmith.data.corpus import prepare
@@ -17,7 +19,6 @@ from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replic
 from draftsmith.plan.step import count_operations
 from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload
 from draftsmith.recipe.schema import Recipe
-from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import longest_sample
 from draftsmith.train.job import describe_shapes
 
@@ -62,7 +63,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
         "peak_bytes": estimate.peak,
         "feature_bytes_per_token": setting.spec.layout().token_bytes,
         "memory": asdict(estimate),
-        "engine_memory": engine and asdict(engine) | {"peak": engine.peak},
+        "engine_memory": asdict(engine) | {"peak": engine.peak} if engine else None,
         **storage,
         "steps": steps,
         "tokens": tokens,
@@ -101,12 +102,12 @@ def _storage(setting: Setting, estimate: MemoryEstimate) -> dict[str, dict[str, 
         "checkpoints": (recipe.train.keep_checkpoints + 1) * shards * estimate.state,
         "draft": estimate.gradients // 2,
     }
-    features = sizes.cache_bytes(setting.spec, recipe, epoch)
+    cached = sizes.cache_bytes(setting.spec, recipe, epoch)
     if recipe.engine.backend == "cache":
-        disk["feature_cache"] = features
+        disk["feature_cache"] = cached
     else:
-        host["feature_tier"] = min(int(recipe.cache.memory_gib * GIB), features)
-        disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), features - host["feature_tier"])
+        host["feature_tier"] = min(int(recipe.cache.memory_gib * GIB), cached)
+        disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), cached - host["feature_tier"])
     if is_streamed(recipe):
         stream = sizes.stream_sizes(setting.spec, recipe, setting.workload.longest)
         host["mooncake_segments"] = math.ceil(node / (parallel.ring * parallel.ulysses)) * stream.segment
@@ -120,8 +121,9 @@ def _speed(setting: Setting, tokens: int, tflops: float) -> dict[str, Any]:
     recipe, pack = setting.recipe, setting.workload.typical_pack()
     draft = count_operations(setting.job, pack) / len(pack.tokens) / tflops / 1e12  # device seconds a token
     target = 2 * setting.target.active_parameters / tflops / 1e12
-    rate = setting.ranks / (draft + target * (recipe.engine.backend == "local"))
-    fed_rate = 0.0 if recipe.engine.backend == "local" else rate
+    is_local = recipe.engine.backend == "local"
+    rate = setting.ranks / (draft + target if is_local else draft)
+    fed_rate = 0.0 if is_local else rate
     if engines := engine_gpus(recipe):
         rate = min(rate, engines / target)
     token_bytes = setting.spec.layout(recipe.cache.fp8 and not is_streamed(recipe)).token_bytes
@@ -139,10 +141,8 @@ def _balanced_split(setting: Setting, draft: float, target: float) -> dict[str, 
     recipe, gpus = setting.recipe, setting.machine.gpus
     if gpus < 2 or not (keys := smallest_replica(setting)):
         return None
-    each, sequence = (
-        keys["tensor_parallel"] * keys["pipeline_parallel"],
-        recipe.parallel.ring * recipe.parallel.ulysses,
-    )
+    each = keys["tensor_parallel"] * keys["pipeline_parallel"]
+    sequence = recipe.parallel.ring * recipe.parallel.ulysses
     splits = []
     for replicas in range(1, (gpus - sequence) // each + 1):
         trainers = (gpus - replicas * each) // sequence * sequence
@@ -154,26 +154,16 @@ def _balanced_split(setting: Setting, draft: float, target: float) -> dict[str, 
 def _shortages(recipe: Recipe, machine: Machine, estimate: MemoryEstimate, storage: dict) -> list[str]:
     if not machine.is_here:
         return []
-    disk, size = storage["disk_bytes"], format_size
-    features = disk.get("feature_cache", 0) + disk.get("feature_tier", 0)
-    host = sum(storage["host_bytes"].values()) + (
-        0 if machine.gpus else estimate.peak * machine.trainers(recipe)
-    )
-    needs = [
-        ("Host memory", host, host_memory()),
-        (
-            f"The disk of {recipe.output_dir}",
-            sum(disk.values()) - features * bool(recipe.cache.dir),
-            free_disk(recipe.output_dir),
-        ),
-        (
-            f"The disk of {RunDirectory.of(recipe).features}",
-            features * bool(recipe.cache.dir),
-            free_disk(RunDirectory.of(recipe).features),
-        ),
-    ]
+    host = sum(storage["host_bytes"].values())
+    if not machine.gpus:
+        host += estimate.peak * machine.trainers(recipe)
+    folders: Counter[Path] = Counter()
+    for name, size in storage["disk_bytes"].items():
+        is_elsewhere = recipe.cache.dir and name in ("feature_cache", "feature_tier")
+        folders[recipe.feature_dir if is_elsewhere else recipe.output_dir] += size
+    needs = [(f"The disk of {folder}", size, free_disk(folder)) for folder, size in folders.items()]
     return [
-        f"{what} has room for {size(has)}, and the run needs {size(need)}."
-        for what, need, has in needs
-        if need > has
+        f"{what} has room for {format_size(room)}, and the run needs {format_size(need)}."
+        for what, need, room in [("Host memory", host, host_memory()), *needs]
+        if need > room
     ]

@@ -19,7 +19,7 @@ NODE_GPUS = 8
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: int  # with none, the run is on this machine's processor
+    gpus: int  # with none, the run is on this machine's CPU
     memory: int = field(default_factory=host_memory)  # of one GPU, else of the host
     name: str = "H100"
     is_here: bool = False
@@ -75,6 +75,5 @@ def engine_gpus(recipe: Recipe) -> int:
 
 
 def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(
-        next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    ).free
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(existing).free

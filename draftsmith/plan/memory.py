@@ -8,15 +8,16 @@ from draftsmith.data.pack import Pack
 from draftsmith.distributed.world import World, check_layout
 from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.features import sizes
+from draftsmith.models.registry import build_empty
 from draftsmith.ops.device import has_fast_bf16
 from draftsmith.plan.machine import Machine, is_streamed
 from draftsmith.plan.step import StepBytes, silent_world, trace_step
 from draftsmith.plan.target import EmptyTarget, TargetBytes
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
-from draftsmith.target.info import CaptureSpec, longest_sample
-from draftsmith.train.job import Job, describe_shapes
-from draftsmith.train.trainer import choose_tiling
+from draftsmith.target.info import CaptureSpec
+from draftsmith.train.job import Job
+from draftsmith.train.trainer import choose_tiling, working_dtype
 
 SIZES = {"tile_rows", "chunk_rows", "pack_tokens"}
 MIN_ROWS = 256  # a smaller tile or chunk would leave a GPU mostly idle
@@ -50,8 +51,8 @@ class MemoryEstimate(StepBytes):
         """The sizes that can still be halved, the one that holds most memory first."""
         by_pack = self.prefetched + max(self.features + self.context, self.prefill - self.tile - self.chunk)
         held = {"tile_rows": self.tile, "chunk_rows": self.chunk, "pack_tokens": by_pack}
-        least = {"tile_rows": MIN_ROWS, "chunk_rows": MIN_ROWS, "pack_tokens": longest}
-        return sorted((key for key in held if self.sizes[key] > least[key]), key=lambda key: -held[key])
+        minimum = {"tile_rows": MIN_ROWS, "chunk_rows": MIN_ROWS, "pack_tokens": longest}
+        return sorted((key for key in held if self.sizes[key] > minimum[key]), key=lambda key: -held[key])
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Setting:
     def of(cls, job: Job, machine: Machine, ranks: int, workload: Workload) -> "Setting":
         check_layout(job.recipe.parallel, ranks, job.config.heads)
         recipe, info = job.recipe, job.target
-        if machine.gpus and not torch.cuda.is_available():  # `auto` has been read for this processor
+        if machine.gpus and not torch.cuda.is_available():  # `auto` has been read for this CPU
             dtype = (info.config.dtype or torch.bfloat16) if recipe.target.dtype == "auto" else info.dtype
             info = replace(info, dtype=dtype)
             if recipe.train.precision == "auto":
@@ -88,6 +89,13 @@ class Setting:
 
     def changed(self, section: str, **values: object) -> "Setting":
         return replace(self, job=self.job.changed(section, **values))
+
+    def weight_bytes(self) -> int:
+        """With no trace: the draft's weights, gradients and AdamW state, and a target in the same process."""
+        recipe, draft = self.recipe, build_empty(self.job.config)
+        each = working_dtype(recipe.train).itemsize + 4 + 12 / (recipe.parallel.shards or self.ranks)
+        target = self.target.whole.total if recipe.engine.backend == "local" else 0
+        return int(each * sum(weight.numel() for weight in draft.parameters())) + target
 
     def estimate(self, rank: int = 0) -> MemoryEstimate:
         """With the sizes as they stand. The first rank has the largest shards."""
@@ -115,7 +123,7 @@ class Setting:
         if recipe.engine.backend != "local" or recipe.cache.memory_gib or recipe.cache.disk_gib:
             stream = sizes.stream_sizes(self.spec, recipe, self.workload.longest)
             prefetched = stream.prefetched // world.sequence.all.size
-            transport = sizes.READ_BUFFERS * stream.read_buffer * is_streamed(recipe)
+            transport = sizes.READ_BUFFERS * stream.read_buffer if is_streamed(recipe) else 0
         return MemoryEstimate(
             **asdict(step),
             prefetched=prefetched,
@@ -137,16 +145,7 @@ class Setting:
             if not levers or (untiled > self.machine.usable and "pack_tokens" not in levers):
                 break
             key = "pack_tokens" if untiled > self.machine.usable else levers[0]
-            least = longest if key == "pack_tokens" else MIN_ROWS
-            lowered = estimate.sizes | {key: max(estimate.sizes[key] // 2, least)}
+            minimum = longest if key == "pack_tokens" else MIN_ROWS
+            lowered = estimate.sizes | {key: max(estimate.sizes[key] // 2, minimum)}
             estimate = self.changed("train", **lowered).estimate()
         return estimate
-
-
-def estimate_training_memory(
-    recipe: Recipe, machine: Machine | None = None, workload: Workload | None = None
-) -> MemoryEstimate:
-    """For the fullest trainer, from config files alone. Unless told otherwise, on this machine and with
-    samples as long as the recipe and the target allow."""
-    machine, workload = machine or Machine.here(), workload or Workload.assumed(longest_sample(recipe))
-    return Setting.of(describe_shapes(recipe), machine, machine.trainers(recipe), workload).fitted()

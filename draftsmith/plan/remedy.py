@@ -40,8 +40,8 @@ def estimate_engine(setting: Setting, section: EngineSection) -> EngineBytes:
     else:
         held = fullest(section)
     whole, rest = divmod(pack_rows(setting.recipe, longest), longest)
-    lengths = [longest] * whole + [rest] * (rest > 0)
-    return EngineBytes(held.ends + held.dense, held.experts, setting.target.prefill(lengths))
+    lengths = [longest] * whole + ([rest] if rest else [])
+    return EngineBytes(held.embedding_and_head + held.dense, held.experts, setting.target.prefill(lengths))
 
 
 def smallest_replica(setting: Setting) -> dict[str, Any] | None:
@@ -70,17 +70,15 @@ def find_remedy(setting: Setting, is_engine_short: bool = False) -> str:
             estimate = changed.fitted()
             if estimate.peak <= changed.machine.usable:
                 return words or _spelled("train", _lowered(setting, estimate))
-    moved = ", another engine.backend" * (setting.recipe.engine.backend == "local")
+    moved = ", another engine.backend" if setting.recipe.engine.backend == "local" else ""
     return f"Nothing small makes it fit. Use more memory per device{moved}, or a smaller draft."
 
 
 def _changes(setting: Setting) -> Iterator[tuple[str, Setting]]:
     recipe, machine = setting.recipe, setting.machine
     open_sizes = TrainSection(**recipe.train.model_dump(exclude_unset=True, exclude=SIZES))
-    yield (
-        "",
-        replace(setting, job=replace(setting.job, recipe=recipe.model_copy(update={"train": open_sizes}))),
-    )
+    opened = replace(setting.job, recipe=recipe.model_copy(update={"train": open_sizes}))
+    yield "", replace(setting, job=opened)  # `find_remedy` names the sizes that the planner then chooses
 
     def change(section: str, **values: Any) -> tuple[str, Setting]:
         return _spelled(section, values), setting.changed(section, **values)
@@ -106,7 +104,7 @@ def _changes(setting: Setting) -> Iterator[tuple[str, Setting]]:
 
 
 def _moved_target(setting: Setting) -> Iterator[tuple[str, Setting]]:
-    """To GPUs of its own, with more of them if need be. Splitting it takes over the process group."""
+    """The target on GPUs of its own. Not during a run: estimating its split needs a fake process group."""
     if dist.is_initialized() or not (keys := smallest_replica(setting)):
         return
     recipe, machine = setting.recipe, setting.machine
@@ -115,7 +113,8 @@ def _moved_target(setting: Setting) -> Iterator[tuple[str, Setting]]:
     moved, sequence = setting.changed("engine", **keys), recipe.parallel.ring * recipe.parallel.ulysses
     for trainers in (1, *DOUBLINGS[:3]):
         larger = replace(machine, gpus=max(machine.gpus, engine_gpus(moved.recipe) + trainers * sequence))
-        words = _spelled("engine", keys) + f" Use {larger.gpus} GPUs." * (larger.gpus > machine.gpus)
+        more = f" Use {larger.gpus} GPUs." if larger.gpus > machine.gpus else ""
+        words = _spelled("engine", keys) + more
         yield words, replace(moved, machine=larger, ranks=larger.trainers(moved.recipe))
 
 

@@ -23,7 +23,7 @@ from draftsmith.recipe.schema import ParallelSection
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.feed import Batch
 from draftsmith.train.job import Job
-from draftsmith.train.micro_batch import MicroBatch, choose_anchors, make_micro_batch
+from draftsmith.train.micro_batch import MicroBatch, Tiling, choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Totals
 from draftsmith.train.trainer import Trainer
 
@@ -42,11 +42,6 @@ class StepBytes:
     chunk: int
 
 
-class SilentWorld(World):
-    def all_reduce_max(self, value: int) -> int:
-        return value
-
-
 def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
     sequence, shards = section.ring * section.ulysses, section.shards or ranks
 
@@ -55,7 +50,7 @@ def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
 
     shared = SequenceGroup(group(sequence), group(section.ring, section.ulysses), group(section.ulysses))
     data, replicas = group(ranks // sequence, sequence), group(ranks // shards, shards)
-    return SilentWorld(group(ranks), data, shared, replicas, group(shards), META)
+    return World(group(ranks), data, shared, replicas, group(shards), META)
 
 
 def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:
@@ -65,16 +60,15 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         trainer = _empty_trainer(job, world, is_gpu, ledger)
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
-    micro_batch = make_micro_batch(
-        pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence
-    )
+    micro_batch = _micro_batch(pack, tiling, world)
     pairs = [int((tile.ranges.stops - tile.ranges.starts).sum()) for tile in micro_batch.tiles]
     last_chunk = micro_batch.tiles[-1].chunks[-1]
     micro_batch = replace(micro_batch, tiles=[replace(micro_batch.tiles[-1], chunks=[last_chunk])])
 
     def hidden(context: Context, *rest: Any) -> Tensor:
-        for leaf in tree_leaves(context) if is_training and len(pairs) > 1 else ():
-            leaf.grad = torch.empty_like(leaf, dtype=upcast_dtype(leaf))
+        if is_training and len(pairs) > 1:  # the gradients that earlier tiles left
+            for leaf in tree_leaves(context):
+                leaf.grad = torch.empty_like(leaf, dtype=upcast_dtype(leaf))
         marks["context"] = ledger.live
         earlier, last = real_hidden(context, *rest).tensor_split([last_chunk.rounds.start])
         if is_training:  # the other chunks' gradients, which wait for the tile's backward pass
@@ -85,12 +79,12 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
     trainer.draft.hidden = hidden  # type: ignore[method-assign]
     with ledger, torch.set_grad_enabled(is_training):
-        features = _empty_features(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
+        states = _empty_states(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live
         if is_training:
-            trainer.step([Batch(micro_batch, lambda: features, True)], lr=1.0)
+            trainer.update(trainer.accumulate([Batch(micro_batch, lambda: states, True)]), lr=1.0)
         else:
-            trainer.scorer.score(micro_batch, features, Totals.zeros(tiling.depth, META))
+            trainer.scorer.score(micro_batch, states, Totals.zeros(tiling.depth, META))
     with_masks = ledger.live
     micro_batch.tiles.clear()
     other_masks = (with_masks - ledger.live) * sum(pairs[:-1]) // pairs[-1]  # each tile keeps its own
@@ -106,17 +100,18 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
 def count_operations(job: Job, pack: Pack) -> int:
     """Floating-point operations of the draft's forward and backward passes over a pack."""
+    job, world = replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META)
     with Ledger() as ledger:
-        trainer = _empty_trainer(
-            replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META), True, ledger
-        )
-        tiling = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
-        micro_batch = make_micro_batch(
-            pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, SequenceGroup()
-        )
-        features = _empty_features(job, micro_batch, trainer.scorer.needs_teacher)
-        trainer.step([Batch(micro_batch, lambda: features, True)], lr=1.0)
+        trainer = _empty_trainer(job, world, True, ledger)
+        untiled = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
+        micro_batch = _micro_batch(pack, untiled, world)
+        states = _empty_states(job, micro_batch, trainer.scorer.needs_teacher)
+        trainer.accumulate([Batch(micro_batch, lambda: states, True)])
     return trainer.backend.flops
+
+
+def _micro_batch(pack: Pack, tiling: Tiling, world: World) -> MicroBatch:
+    return make_micro_batch(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
 
 
 def _empty_trainer(job: Job, world: World, is_gpu: bool, ledger: Ledger) -> Trainer:
@@ -128,18 +123,13 @@ def _empty_trainer(job: Job, world: World, is_gpu: bool, ledger: Ledger) -> Trai
     if job.config.own_head:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
     kernels = job.kernels or KernelChoice.asked_for(recipe.train, is_gpu)
-    trainer = Trainer(
-        draft,
-        resolve_objective(recipe.loss, job.config.algorithm),
-        recipe.train,
-        world,
-        Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger),
-    )
+    objective = resolve_objective(recipe.loss, job.config.algorithm)
+    trainer = Trainer(draft, objective, recipe.train, world, Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger))
     _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
     return trainer
 
 
-def _empty_features(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
+def _empty_states(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
     width, layers = job.target.hidden_size, len(job.config.aux_layers)
     aux = torch.empty(len(micro_batch.aux_rows), layers * width, dtype=job.target.dtype, device=META)
     return HiddenStates(aux, aux.new_empty(len(micro_batch.final_rows), width) if with_final else None)

@@ -29,13 +29,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TargetBytes:
-    ends: int = 0  # embedding and head
+    embedding_and_head: int = 0
     dense: int = 0
     experts: int = 0  # the routed ones
 
     @property
     def total(self) -> int:
-        return self.ends + self.dense + self.experts
+        return self.embedding_and_head + self.dense + self.experts
 
 
 class EmptyTarget:
@@ -112,27 +112,27 @@ class EmptyTarget:
         return self._ranks[key]
 
     def _count(self, model: Any) -> TargetBytes:
-        ends = {
-            w
-            for end in (model.get_input_embeddings(), model.get_output_embeddings())
-            for w in end.parameters()
-        }
+        tables = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
+        embedding_and_head = set(tables.parameters())
         sizes: Counter[str] = Counter()
         for name, weight in model.named_parameters():
-            kind = "ends" if weight in ends else "experts" if _is_expert(name, weight) else "dense"
             module_name = name.rpartition(".")[0]
-            is_product = kind == "experts" or isinstance(model.get_submodule(module_name), nn.Linear)
-            is_matrix = kind != "ends" and is_product and not name.endswith("bias")
-            bits = (is_matrix and self._stored_bits(module_name)) or 8 * weight.element_size()
+            if weight in embedding_and_head:
+                kind, is_matrix = "embedding_and_head", False
+            elif _is_expert(name, weight):
+                kind, is_matrix = "experts", True
+            else:
+                kind, is_matrix = "dense", isinstance(model.get_submodule(module_name), nn.Linear)
+            stored = self._stored_bits(module_name) if is_matrix and not name.endswith("bias") else None
+            bits = stored or 8 * weight.element_size()
             sizes[kind] += math.ceil(getattr(weight, "_local_tensor", weight).numel() * bits / 8)
         return TargetBytes(**sizes)
 
     def _stored_bits(self, module_name: str) -> float | None:
-        """Per weight of a quantised matrix, with its share of the scales. A processor dequantises."""
+        """Per weight of a quantised matrix, with its share of the scales. A CPU dequantises."""
         keys = self.quantisation
-        skipped = [
-            key.removeprefix("re:") for key in keys.get("modules_to_not_convert") or keys.get("ignore") or ()
-        ]
+        patterns = keys.get("modules_to_not_convert") or keys.get("ignore") or ()
+        skipped = [pattern.removeprefix("re:") for pattern in patterns]
         if not (keys and self.is_gpu and should_convert_module(module_name, skipped)):
             return None
         if keys.get("quant_method") == "mxfp4":
@@ -141,9 +141,9 @@ class EmptyTarget:
             return 8 + 32 / math.prod(keys.get("weight_block_size") or [math.inf])
         groups = list(keys.get("config_groups", {}).values())
         scheme = (groups and groups[0].get("weights")) or keys
-        bits = scheme.get("bits") or scheme.get("num_bits") or 4 * scheme.get("load_in_4bit", 0)
+        by_flag = 4 if scheme.get("load_in_4bit") else 8 if scheme.get("load_in_8bit") else 0
         group = scheme.get("group_size") or -1
-        return (bits or 8 * scheme.get("load_in_8bit", 0)) + (16 / group if group > 0 else 0)
+        return (scheme.get("bits") or scheme.get("num_bits") or by_flag) + (16 / group if group > 0 else 0)
 
     def prefill(self, lengths: list[int]) -> int:
         """The peak of one pass's activations, uncompiled. Layers that repeat an earlier one are skipped."""

@@ -1,11 +1,11 @@
 """A plan as text."""
 
-from dataclasses import asdict
+import math
 from typing import Any
 
 from draftsmith.host import format_size
 from draftsmith.plan.machine import USABLE_SHARE
-from draftsmith.plan.memory import MemoryEstimate
+from draftsmith.wording import count
 
 LABELS = {
     "weights": "Draft weights",
@@ -14,8 +14,8 @@ LABELS = {
     "frozen": "Frozen embedding and head",
     "target_dense": "Target, dense weights",
     "target_experts": "Target, routed experts",
-    "features": "Features in use",
-    "prefetched": "Prefetched features",
+    "features": "Hidden states in use",
+    "prefetched": "Prefetched hidden states",
     "transport": "Transport buffers",
     "tile": "Tile activations",
     "chunk": "Loss chunk, or tile's backward pass",
@@ -27,45 +27,37 @@ LABELS = {
 }
 
 
-def format_memory(estimate: MemoryEstimate) -> str:
-    parts = asdict(estimate) | {"peak": estimate.peak}
-    sizes = " ".join(f"train.{key}={size}" for key, size in estimate.sizes.items())
-    del parts["sizes"]
-    return _table(f"Memory of each trainer, with {sizes}", parts)
-
-
 def format_plan(plan: dict[str, Any]) -> str:
-    devices = f"{plan['gpus']} x {plan['device']}" if plan["gpus"] else "this processor"
+    devices = f"{plan['gpus']} x {plan['device']}" if plan["gpus"] else "this CPU"
+    memory = plan["memory"] | {"peak": plan["peak_bytes"]}
+    sizes = " ".join(f"train.{key}={size}" for key, size in memory.pop("sizes").items())
+    machine = [f"{_label(key):13}{text}" for key, text in plan["environment"].items()]
+    shortfall = f"It does not fit in {USABLE_SHARE:.0%} of the memory. {plan['remedy']}"
     blocks = [
         f"A {plan['draft_parameters'] / 1e6:,.1f}M {plan['algorithm']} draft for a "
         f"{plan['target_parameters'] / 1e9:,.2f}B target, on {devices} with "
         f"{format_size(plan['device_bytes'])}.\n"
         f"Trainers: {plan['trainers']}. GPUs for engines: {plan['engine_gpus']}.",
-        format_memory(MemoryEstimate(**plan["memory"])),
-        plan["engine_memory"] and _table("Memory of the engine's fullest GPU", plan["engine_memory"]),
+        _table(f"Memory of each trainer, with {sizes}", memory),
+        _table("Memory of the engine's fullest GPU", plan["engine_memory"] or {}),
         _table("Host memory of the first node", plan["host_bytes"]),
         _table("Disk", plan["disk_bytes"]),
         "\n".join(_pace(plan)),
-        "\n  ".join(
-            ["This machine", *(f"{_label(key):13}{text}" for key, text in plan["environment"].items())]
-        ),
+        "\n  ".join(["This machine", *machine]),
         "\n".join(f"Assumed: {note}" for note in plan["assumptions"]),
         "\n".join(f"Warning: {warning}" for warning in plan["warnings"]),
-        "It fits."
-        if plan["fits"]
-        else f"It does not fit in {USABLE_SHARE:.0%} of the memory. {plan['remedy']}",
+        "It fits." if plan["fits"] else shortfall,
     ]
     return "\n\n".join(block for block in blocks if block)
 
 
 def _pace(plan: dict[str, Any]) -> list[str]:
-    minutes = plan["seconds"] / 60
-    duration = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
     lines = [
-        f"{plan['steps']:,} steps of about {plan['tokens_per_step']:,} tokens, {plan['tokens']:,} in all.",
-        f"About {duration}, at {plan['tokens_per_s']:,.0f} tokens/s. Basis: counted operations at an assumed "
-        f"{plan['tflops']:g} TFLOP/s per device (--tflops), with no regeneration, start-up or communication.",
-        f"Features are {format_size(plan['feature_bytes_per_token'])} a token.",
+        f"The run has {count(plan['steps'], 'step')} of about {plan['tokens_per_step']:,} tokens, "
+        f"{plan['tokens']:,} in all.",
+        f"It takes about {_duration(plan['seconds'])}, at {plan['tokens_per_s']:,.0f} tokens/s. That assumes "
+        f"{plan['tflops']:g} TFLOP/s per device (--tflops), and no regeneration, start-up or communication.",
+        f"Hidden states are {format_size(plan['feature_bytes_per_token'])} a token.",
     ]
     if plan["feed_bytes_per_s"]:
         lines[-1] += f" Trainers never wait if fed {format_size(plan['feed_bytes_per_s'])}/s in all."
@@ -78,10 +70,15 @@ def _pace(plan: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return count(math.ceil(seconds), "second")
+    return f"{seconds / 60:.0f} minutes" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} hours"
+
+
 def _table(title: str, sizes: dict[str, int]) -> str:
-    return "\n  ".join(
-        [title, *(f"{_label(key):46}{format_size(size):>12}" for key, size in sizes.items() if size)]
-    )
+    rows = [f"{_label(key):46}{format_size(size):>12}" for key, size in sizes.items() if size]
+    return "\n  ".join([title, *rows]) if rows else ""
 
 
 def _label(key: str) -> str:

@@ -85,9 +85,9 @@ class Workload:
         return [pack for share in shares for pack in into_packs(share, self.lengths, section.pack_tokens)]
 
 
-def _parts(count: int, most: int) -> int:
-    return math.ceil(count / max(most, 1))
+def _parts(count: int, max_size: int) -> int:
+    return math.ceil(count / max(max_size, 1))
 
 
-def _even_part(count: int, most: int) -> int:
-    return _parts(count, _parts(count, most))
+def _even_part(count: int, max_size: int) -> int:
+    return _parts(count, _parts(count, max_size))

@@ -9,7 +9,6 @@ import torch
 from draftsmith.distributed.world import World, world_size
 from draftsmith.errors import UserError
 from draftsmith.host import format_size
-from draftsmith.models.registry import build_empty
 from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.plan.memory import MemoryEstimate, Setting
 from draftsmith.plan.remedy import find_remedy
@@ -20,16 +19,20 @@ from draftsmith.train.trainer import choose_tiling
 
 logger = logging.getLogger(__name__)
 
-MIN_PARAMETERS = 1 << 20  # a smaller draft is not worth a trace
 MIN_ACTIVATIONS = 0.5  # of their estimate: a job is refused only if it would not fit even so
 OVERRIDE = "If that estimate is wrong, set train.use_planner=false."
+
+
+def check_weights(job: Job) -> None:
+    """Before there is any data. Only a job whose weights alone look too large is traced."""
+    _estimate(job, Workload.assumed(max_length=8, samples=1), Machine.here(), is_early=True)
 
 
 def fit_to_device(job: Job, workload: Workload, world: World) -> tuple[Job, MemoryEstimate | None]:
     """The job with sizes that fit. Every rank must call it, and all choose the same."""
     machine, section = Machine.here(), job.recipe.train
     machine = replace(machine, memory=-world.all_reduce_max(-machine.memory))
-    estimate = check_memory(job, workload, machine, warns=True)
+    estimate = _estimate(job, workload, machine, is_early=False)
     if world.all_reduce_max(int(estimate is None)) or estimate is None:
         return job, None
     _check_disk(job, estimate, world)
@@ -40,29 +43,27 @@ def fit_to_device(job: Job, workload: Workload, world: World) -> tuple[Job, Memo
     if estimate.peak > machine.usable:
         logger.warning(
             "This run may run out of memory: it needs about %s of %s. `draftsmith plan` says what to change.",
-            *(format_size(estimate.peak), format_size(machine.memory)),
+            format_size(estimate.peak),
+            format_size(machine.memory),
         )
     return job.changed("train", **lowered), estimate
 
 
-def check_memory(
-    job: Job, workload: Workload, machine: Machine, warns: bool = False
-) -> MemoryEstimate | None:
-    """None if there is no estimate. A fault in the planner must not stop a run that would work."""
-    parameters = sum(weight.numel() for weight in build_empty(job.config).parameters())
-    if not job.recipe.train.use_planner or parameters < MIN_PARAMETERS:
+def _estimate(job: Job, workload: Workload, machine: Machine, is_early: bool) -> MemoryEstimate | None:
+    """Refuses a job that cannot fit. A fault in the planner must not stop a run that would work."""
+    if not job.recipe.train.use_planner:
         return None
     try:
         setting = Setting.of(job, machine, world_size(), workload)
+        if is_early and setting.weight_bytes() <= machine.memory:
+            return None
         estimate = setting.fitted()
         if estimate.resident + MIN_ACTIVATIONS * (estimate.peak - estimate.resident) <= machine.memory:
             return estimate
         remedy = find_remedy(setting)
     except Exception as error:
-        if warns:
-            logger.warning(
-                "The planner failed, so memory is not checked: %s: %s", type(error).__name__, error
-            )
+        if not is_early:
+            logger.warning("The planner failed, so memory is not checked: %r", error)
         return None
     raise UserError(
         f"This run needs about {format_size(estimate.peak)}, and the {machine.name} has "

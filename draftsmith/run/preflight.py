@@ -23,12 +23,12 @@ from draftsmith.engines.probe import check_engine
 from draftsmith.errors import UserError
 from draftsmith.features.mooncake.transport_check import check_transport
 from draftsmith.host import format_size
+from draftsmith.ops.backend import KernelChoice
 from draftsmith.plan.environment import check_environment
-from draftsmith.plan.machine import Machine, is_streamed
-from draftsmith.plan.workload import Workload
+from draftsmith.plan.machine import is_streamed
 from draftsmith.recipe.schema import Recipe
 from draftsmith.redaction import redact
-from draftsmith.run.memory_check import check_memory
+from draftsmith.run.memory_check import check_weights
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import Job, describe
 from draftsmith.train.kernel_check import check_kernels
@@ -47,7 +47,7 @@ def preflight(job: Job, world: World) -> Job:
     logger.info("Running on %s.", _describe_devices(world))
     for check in _checks(job, world, RunDirectory.of(job.recipe).logs).values():
         check()
-    if job.recipe.train.compile is True or (job.recipe.train.compile and world.device.type == "cuda"):
+    if KernelChoice.asked_for(job.recipe.train, world.device.type == "cuda").compile:
         logger.info("Compiling and checking the kernels. A first run can take minutes.")
     verdict = check_kernels(job, world)
     if verdict.warning:
@@ -89,7 +89,7 @@ def doctor(recipe: Recipe) -> dict[str, Any]:
 
 
 def _checks(job: Job, world: World, logs: Path) -> dict[str, Callable[[], str | None]]:
-    """Those before the kernels'. Each raises a UserError on every rank if it fails on any."""
+    """All but the kernel check. Each raises a UserError on every rank if it fails on any."""
 
     def on_every_rank(check: Callable[[], str | None]) -> str | None:
         detail = problem = None
@@ -100,9 +100,6 @@ def _checks(job: Job, world: World, logs: Path) -> dict[str, Callable[[], str | 
         if problem := world.any_message(problem):
             raise UserError(problem)
         return detail
-
-    def memory() -> None:  # of the weights, whatever the data
-        check_memory(job, Workload.assumed(max_length=8, samples=1), Machine.here())
 
     def transport() -> str:
         section = job.recipe.engine
@@ -115,7 +112,7 @@ def _checks(job: Job, world: World, logs: Path) -> dict[str, Callable[[], str | 
         checks["collectives"] = partial(check_collectives, world)
     if is_streamed(job.recipe):
         checks["transport"] = partial(on_every_rank, transport)
-    return checks | {"memory": partial(on_every_rank, memory)}
+    return checks | {"memory": partial(on_every_rank, partial(check_weights, job))}
 
 
 def _describe_devices(world: World) -> str:
@@ -130,9 +127,7 @@ def _describe_devices(world: World) -> str:
 def _facts(job: Job) -> dict[str, str]:
     config, dtype = job.config, str(working_dtype(job.recipe.train)).removeprefix("torch.")
     packages = [f"{name} {each.version}" for name in PACKAGES for each in distributions(name=name)]
-    variables = [
-        f"{name}={value}" for name, value in os.environ.items() if name.startswith(VARIABLE_PREFIXES)
-    ]
+    variables = [f"{key}={value}" for key, value in os.environ.items() if key.startswith(VARIABLE_PREFIXES)]
     compilers = [shutil.which(os.environ.get(name, usual)) for name, usual in (("CC", "gcc"), ("CXX", "g++"))]
     return check_environment(job.recipe) | {
         "libraries": ", ".join(dict.fromkeys(packages)),

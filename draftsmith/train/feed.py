@@ -20,8 +20,8 @@ from draftsmith.train.micro_batch import MicroBatch, Tiling, choose_anchors, mak
 @dataclass(frozen=True)
 class Batch:
     micro_batch: MicroBatch
-    features: Callable[[], HiddenStates]
-    is_last: bool  # of this rank's in the step
+    hidden_states: Callable[[], HiddenStates]
+    is_last: bool  # this rank's last in the step
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Feed:
 
     @contextmanager
     def steps(self, groups: Iterable[tuple[int, np.ndarray]]) -> Iterator[Callable[[], Iterator[Batch]]]:
-        """Given each step's epoch and samples, yields what gives the next step's batches."""
+        """Given each step's epoch and samples, yields a function that returns the next step's batches."""
         items = chain.from_iterable(chain(self._batches(*group), [None]) for group in groups)
         worker = ThreadPoolExecutor(1, "feed")
         window = deque(worker.submit(next, items, None) for _ in range(PACKS_AHEAD))

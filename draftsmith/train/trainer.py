@@ -57,19 +57,26 @@ class Trainer:
         self._failure: Exception | None = None
 
     def step(self, batches: Iterable[Batch], lr: float) -> None:
+        totals = self.accumulate(batches)
+        self._raise_any_failure()
+        self.update(totals, lr)
+
+    def accumulate(self, batches: Iterable[Batch]) -> Totals:
+        """Leaves the gradients reduced over all ranks, and returns this rank's totals."""
         totals = self._new_totals()
         self.stopwatch.lap(None)
         for batch in batches:
             self.stopwatch.lap("data")
-            features = self._features_of(batch)
+            hidden_states = self._hidden_states_of(batch)
             self.stopwatch.lap("capture")
-            self.scorer.score(
-                batch.micro_batch, features, totals, self.optimizer.reducer.start if batch.is_last else None
-            )
-            del features
+            start_reducing = self.optimizer.reducer.start if batch.is_last else None
+            self.scorer.score(batch.micro_batch, hidden_states, totals, start_reducing)
+            del hidden_states
             self.stopwatch.lap("draft")
         self.optimizer.reducer.finish()
-        self._raise_any_failure()
+        return totals
+
+    def update(self, totals: Totals, lr: float) -> None:
         self.world.all.all_reduce(totals.values)
         self._norms.append(self.optimizer.step(totals.weight, lr))
         self.last_step = torch.stack([totals.loss, totals.weight, self._norms[-1].double()])
@@ -83,13 +90,14 @@ class Trainer:
         """Over the steps since the last call, and all ranks. Waits for the GPU."""
         totals, norms = Totals(self._totals.values.cpu()), torch.stack(self._norms).cpu()
         self._totals, self._norms = self._new_totals(), []
-        sound = norms[norms.isfinite()]
-        seconds, flops, self.backend.flops = self.stopwatch.read(), self.backend.flops, 0
+        finite = norms[norms.isfinite()]
+        seconds, flops = self.stopwatch.read(), self.backend.flops
+        self.backend.flops = 0
         return _quality(totals) | {
             "tokens_per_s": totals.tokens.item() / sum(seconds.values()),
-            "grad_norm": sound.mean().item() if len(sound) else None,
+            "grad_norm": finite.mean().item() if len(finite) else None,
             "skipped_samples": int(totals.skipped),
-            "skipped_steps": len(norms) - len(sound),
+            "skipped_steps": len(norms) - len(finite),
             **_utilisation(flops, seconds["draft"] + seconds["optimizer"], self.world.device),
             "seconds_per_step": {name: value / len(norms) for name, value in seconds.items()},
         }
@@ -98,22 +106,18 @@ class Trainer:
     def validate(self, batches: Iterable[Batch]) -> Metrics:
         totals = self._new_totals()
         for batch in batches:
-            features = self._features_of(batch)
-            self.scorer.score(batch.micro_batch, features, totals)
-            del features
+            self.scorer.score(batch.micro_batch, self._hidden_states_of(batch), totals)
         self._raise_any_failure()
         totals = Totals(self.world.all.all_reduce(totals.values).cpu())
         if not totals.rounds:
-            raise UserError(
-                "The target's states are not finite on any validation sample. Set target.dtype=bfloat16."
-            )
+            raise UserError("No validation sample has finite hidden states. Set target.dtype=bfloat16.")
         return _quality(totals) | {"target_agreement": (totals.agreed / totals.rounds).item()}
 
-    def _features_of(self, batch: Batch) -> HiddenStates:
+    def _hidden_states_of(self, batch: Batch) -> HiddenStates:
         """Once the source has failed, zeros: the other ranks need this one in the step's collectives."""
         if self._failure is None:
             try:
-                return batch.features()
+                return batch.hidden_states()
             except Exception as error:
                 self._failure = error
         micro_batch, config, like = batch.micro_batch, self.draft.config, self.draft.teacher.head
@@ -130,8 +134,8 @@ class Trainer:
 
 
 def working_dtype(section: TrainSection) -> torch.dtype:
-    is_wide = section.precision == "fp32" or (section.precision == "auto" and not has_fast_bf16())
-    return torch.float32 if is_wide else torch.bfloat16
+    is_fp32 = section.precision == "fp32" or (section.precision == "auto" and not has_fast_bf16())
+    return torch.float32 if is_fp32 else torch.bfloat16
 
 
 def use_fp8(draft: Draft, device: torch.device) -> None:
@@ -147,10 +151,10 @@ def peak_tflops(gpu_name: str) -> int | None:
     return next((peak for model, peak in PEAK_BF16_TFLOPS.items() if model in gpu_name), None)
 
 
-def _utilisation(operations: int, seconds: float, device: torch.device) -> Metrics:
+def _utilisation(flops: int, seconds: float, device: torch.device) -> Metrics:
     """Of this rank, while it works on the draft."""
     peak = peak_tflops(torch.cuda.get_device_name()) if device.type == "cuda" else None
-    tflops = operations / seconds / 1e12
+    tflops = flops / seconds / 1e12
     return {"tflops": tflops, "mfu": tflops / peak if peak else None}
 
 

@@ -7,21 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.distributed import DistributedConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
-from draftsmith.models.registry import build_empty
-from draftsmith.plan.machine import Machine
-from draftsmith.plan.memory import estimate_training_memory
+from draftsmith.plan import estimate
 from draftsmith.plan.target import EmptyTarget
-from draftsmith.plan.text import format_memory
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.run.pipeline import train
 from draftsmith.target.info import read_target
-from draftsmith.train.job import describe
 from tests.families import FAMILIES, save_family
 from tests.recipe.test_configs import KEYS, TARGETS
 from tests.runs import metrics_of, recipe_with
@@ -76,10 +73,12 @@ def followed(remedy):
 def test_the_plan_is_that_of_the_run(run_plan, recipe_file):
     overrides = ["train.max_steps=null", "train.epochs=2"]
     plan, recipe = json.loads(run_plan(*overrides, "--json")), recipe_with(recipe_file, *overrides)
-    corpus, draft = prepare(recipe), build_empty(describe(recipe).config)
-    assert plan["steps"] == metrics_of(train(recipe).parent)[-1]["step"]
+    corpus, draft = prepare(recipe), train(recipe)
+    assert plan["steps"] == metrics_of(draft.parent)[-1]["step"]
     assert plan["tokens"] == 2 * corpus.lengths[corpus.train].sum()
-    assert plan["draft_parameters"] == sum(weight.numel() for weight in draft.parameters())
+    assert plan["draft_parameters"] == sum(
+        each.numel() for each in load_file(draft / "model.safetensors").values()
+    )
     assert plan["feature_bytes_per_token"] == 4 * 32 * 4
     assert plan["fits"] and not plan["assumptions"]
     checkpoint = sum(path.stat().st_size for path in recipe.output_dir.glob("checkpoints/*/*"))
@@ -92,7 +91,7 @@ def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):
     )
     parts = [
         "Master weights",
-        "Prefetched features",
+        "Prefetched hidden states",
         "Mooncake segments",
         "engine's fullest GPU",
         "Checkpoints",
@@ -123,20 +122,30 @@ def test_scaled_rope_is_worked_out_for_real_during_a_trace(plan, tmp_path):
     assert plan(f"target.model={tmp_path}", "--gpus=1")["target_parameters"] == 8_030_261_248
 
 
-def test_time_follows_the_stated_rate_and_the_split_is_the_fastest(plan):
-    result = plan("draft.algorithm=dflash", "--gpus=8", "--tflops=400")
-    assert result["seconds"] == pytest.approx(
-        2 * plan("draft.algorithm=dflash", "--gpus=8", "--tflops=800")["seconds"]
-    )
-    best, streamed = (
-        result["split"]["engine"]["replicas"],
-        ["draft.algorithm=dflash", "engine.backend=transformers"],
-    )
-    fewer, same, more = (
-        plan(*streamed, f"engine.replicas={best + step}", "--gpus=8", "--tflops=400") for step in (-1, 0, 1)
-    )
-    assert fewer["tokens_per_s"] < same["tokens_per_s"] == pytest.approx(result["split"]["tokens_per_s"])
-    assert more["tokens_per_s"] < same["tokens_per_s"] and same["memory"]["target_dense"] == 0
+def test_time_is_that_of_the_operations_counted_by_hand(plan):
+    """Eagle3 for Qwen3-8B. A weight costs 6 operations a row, or 4 if it or its input has no gradient."""
+    width, mlp, kv, vocabulary, depth, supervised = 4096, 12288, 1024, 32000, 7, 0.7
+    context = 4 * 3 * width * width + 6 * 2 * width * 2 * kv  # fc, then k and v
+    layer = 6 * (2 * width * width + 2 * width * kv + 3 * width * mlp)
+    attention = 12 * width * 670  # the mean context of an answer's token
+    draft = context + supervised * depth * (layer + attention + 4 * width * vocabulary)
+    target = 2 * (8_190_735_360 - 2 * 151_936 * width)
+    for arguments, operations in [(["engine.backend=cache"], draft), ([], draft + target)]:
+        result = plan(*arguments, "--gpus=8", "--tflops=400")
+        assert result["seconds"] == pytest.approx(result["tokens"] * operations / (8 * 400e12), rel=0.03)
+
+
+def test_the_balanced_split_keeps_the_slower_side_busiest(plan):
+    options = ["draft.algorithm=dflash", "--gpus=8", "--tflops=400"]
+    draft_rate = plan(*options, "engine.backend=cache")["tokens_per_s"] / 8
+    target_rate = 400e12 / (2 * (8_190_735_360 - 2 * 151_936 * 4096))
+    rates = {replicas: min(replicas * target_rate, (8 - replicas) * draft_rate) for replicas in range(1, 8)}
+    split = plan(*options)["split"]
+    assert split["engine"]["replicas"] == max(rates, key=rates.get)
+    assert split["tokens_per_s"] == pytest.approx(max(rates.values()), rel=1e-3)
+    streamed = plan(*options, "engine.backend=transformers", "engine.replicas=1")
+    assert streamed["tokens_per_s"] == pytest.approx(rates[1], rel=1e-3)
+    assert streamed["memory"]["target_dense"] == 0
 
 
 def test_tiers_read_ahead_even_beside_a_local_target(plan):
@@ -146,12 +155,13 @@ def test_tiers_read_ahead_even_beside_a_local_target(plan):
     assert tiered["prefetched"] == cached["prefetched"] > 0 and tiered["target_dense"] > 0
 
 
-def test_a_cache_is_announced_and_checked_against_the_disk(plan):
+@pytest.mark.parametrize(("terabytes", "is_short"), [(33, True), (34, False)])
+def test_a_cache_is_announced_and_checked_against_the_disk(terabytes, is_short, plan, monkeypatch):
+    monkeypatch.setattr(estimate, "free_disk", lambda folder: terabytes * 10**12)
     result = plan("engine.backend=cache", "data.max_rows=1000000")
-    assert result["disk_bytes"]["feature_cache"] == pytest.approx(
-        1e6 * 1024 * result["feature_bytes_per_token"], rel=1e-4
-    )
-    assert any("The disk of" in warning for warning in result["warnings"])
+    # 1,024 tokens a sample, each with three aux states and the final one, of 4,096 values in 16 bits.
+    assert result["disk_bytes"]["feature_cache"] == pytest.approx(1e6 * 1024 * 4 * 4096 * 2, rel=1e-3)
+    assert any("The disk of" in warning for warning in result["warnings"]) == is_short
 
 
 @pytest.mark.parametrize(
@@ -199,16 +209,14 @@ def test_deepseek_v3_on_64_gpus(plan, configs):
     )
 
 
-def test_open_sizes_shrink_to_fit_and_given_ones_stay(plan, recipe_file):
-    def estimate(gib, *overrides):
-        return estimate_training_memory(
-            recipe_with(recipe_file, "draft.train_head=true", *overrides), Machine(1, gib * GIB)
-        )
-
-    roomy, tight, given = estimate(79), estimate(28), estimate(28, "train.tile_rows=4000")
-    assert tight.peak <= 0.9 * 28 * GIB < roomy.peak and tight.resident == roomy.resident
-    assert tight.sizes["tile_rows"] < roomy.sizes["tile_rows"] and given.sizes["tile_rows"] == 4000
-    assert f"train.tile_rows={tight.sizes['tile_rows']}" in format_memory(tight)
+def test_open_sizes_shrink_to_fit_and_given_ones_stay(plan, run_plan):
+    options = ["draft.train_head=true", "--gpus=1"]
+    roomy, tight = (plan(*options, f"--gpu-memory={gib}") for gib in (79, 28))
+    assert tight["peak_bytes"] <= 0.9 * 28 * GIB < roomy["peak_bytes"]
+    tile_rows = tight["memory"]["sizes"]["tile_rows"]
+    assert tile_rows < roomy["memory"]["sizes"]["tile_rows"]
+    assert f"train.tile_rows={tile_rows}" in run_plan(*options, "--gpu-memory=28")
+    assert plan(*options, "--gpu-memory=28", "train.tile_rows=4000")["memory"]["sizes"]["tile_rows"] == 4000
 
 
 def test_assumed_samples_are_cut_to_the_targets_positions(plan):
