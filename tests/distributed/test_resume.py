@@ -1,7 +1,6 @@
 """Whole runs under torchrun: stopped, killed, and resumed on other layouts."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 from draftsmith.train import __main__ as entry
-from tests.distributed import dying, faulty, launch
+from tests.distributed import dying, faulty, killed_saving, launch
 from tests.runs import masters_of, metrics_of, write_recipe
 
 # A flat learning rate, so that a run of 5 steps is the first half of a run of 10.
@@ -70,23 +69,26 @@ def test_ten_steps_equal_some_then_the_rest_on_any_layout(stop, ranks, layout, r
     assert [line["step"] for line in metrics_of(run)] == list(range(11))
 
 
-def test_killed_at_twenty_random_moments_a_run_still_ends_with_the_same_weights(recipe):
-    options = (
-        "train.max_steps=60",
-        "train.save_every=1",
-        "train.keep_checkpoints=1",
-        "data.validation_fraction=0",
-    )
-    expected = masters_of(train(2, recipe, "unkilled", *options))
-    arguments, run, log = job(recipe, "killed", *options)
-    moments = random.Random(0)
-    for kill in range(20):
-        with launch.torchrun(2, *arguments, log=log) as agents:
-            logged = metrics_of(run)[-1]["step"] if kill else 0
-            wait_for_step(run, min(logged + 1, 60), agents)
-            time.sleep(moments.uniform(0, 0.04))  # a step and its save take about that long
-    torch.testing.assert_close(masters_of(train(2, recipe, "killed", *options)), expected, rtol=0, atol=0)
-    assert [line["step"] for line in metrics_of(run)] == list(range(61))
+def test_killed_at_each_stage_of_a_save_a_run_still_ends_with_the_same_weights(recipe, straight):
+    options = ("parallel.ring=2", "train.save_every=1", "train.keep_checkpoints=1")
+    (_, *arguments), run, log = job(recipe, "killed", *options)
+    first, second = (f"shard-0000{rank}-of-00002.safetensors" for rank in range(2))
+
+    def kill(stage, step):
+        """The files of each checkpoint, by step, once a rank has been killed there."""
+        with launch.torchrun(2, killed_saving.__file__, stage, step, *arguments, log=log) as agents:
+            assert launch.finish(agents) == 1, launch.failure(log)
+        folders = (run / "checkpoints").iterdir()
+        return {int(each.name[-8:]): sorted(path.name for path in each.iterdir()) for each in folders}
+
+    left = kill("writing", 2)
+    assert left[1] == [first, second] and left[2] == [first, f"{second}.partial"]
+    left = kill("removing", 4)
+    assert left[4] == [second] and left[5] == [first, second]
+    resumed = train(2, recipe, "killed", *options)
+    torch.testing.assert_close(masters_of(resumed), straight, rtol=0, atol=0)
+    assert [line["step"] for line in metrics_of(run)] == list(range(11))
+    assert [each.name for each in (run / "checkpoints").iterdir()] == ["step-00000010"]
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
