@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ REMEDY = (
 )
 
 Rows = Callable[[int], Tensor]  # what each rank puts in: a row for every rank of the group
+Collective = Callable[[Group, Rows], tuple[Tensor, Tensor]]  # returns what arrived, and what should have
 
 
 def check_collectives(world: World) -> None:
@@ -36,10 +36,12 @@ def check_collectives(world: World) -> None:
     world.barrier()
     problem = None
     for title, (group, collectives) in uses.items():
-        for collective in collectives if group.size > 1 else ():
+        if group.size == 1:
+            continue
+        for collective in collectives:
             name = f"The {collective.__name__.strip('_').replace('_', '-')} among {title} ranks"
             try:
-                is_right = _in_time(partial(_is_right, collective, group, world.device))
+                is_right = _is_right_in_time(collective, group, world.device)
             except TimeoutError:
                 raise UserError(f"{name} did not end within {TIMEOUT_SECONDS} s. {REMEDY}") from None
             except RuntimeError as error:
@@ -50,13 +52,13 @@ def check_collectives(world: World) -> None:
         raise UserError(problem)
 
 
-def _in_time(work: Callable[[], bool]) -> bool:
-    """From a daemon thread, since a collective that hangs cannot be interrupted."""
+def _is_right_in_time(collective: Collective, group: Group, device: torch.device) -> bool:
+    """Runs in a daemon thread, since a collective that hangs cannot be interrupted."""
     outcome: Future[bool] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(_is_right(collective, group, device))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -64,9 +66,7 @@ def _in_time(work: Callable[[], bool]) -> bool:
     return outcome.result(TIMEOUT_SECONDS)
 
 
-def _is_right(
-    collective: Callable[[Group, Rows], tuple[Tensor, Tensor]], group: Group, device: torch.device
-) -> bool:
+def _is_right(collective: Collective, group: Group, device: torch.device) -> bool:
     if device.type == "cuda":  # each thread has its own current device
         torch.cuda.set_device(device)
 

@@ -8,6 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+# Both were renamed after torch 2.11.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -38,10 +42,7 @@ class Group:
             return []
         if len(tensor) % self.size:
             return [dist.all_reduce(tensor, group=self.handle, async_op=True)]
-        reduce_scatter = getattr(
-            dist, "reduce_scatter_single", dist.reduce_scatter_tensor
-        )  # renamed after 2.11
-        return [reduce_scatter(self.own(tensor), tensor, group=self.handle, async_op=True)]
+        return [_reduce_scatter(self.own(tensor), tensor, group=self.handle, async_op=True)]
 
     def all_gather(self, tensor: Tensor) -> None:
         """Give every rank the rows of all."""
@@ -49,23 +50,20 @@ class Group:
             return
         missing = -len(tensor) % self.size
         whole = F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor
-        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-        all_gather(whole, self.own(whole).clone(), group=self.handle)
+        _all_gather(whole, self.own(whole).clone(), group=self.handle)
         if missing:
             tensor.copy_(whole[: len(tensor)])
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """All-to-all, differentiable: rank i gets `sent[i]` of these rows, and gives `received[i]`."""
+        """Differentiable. Rank i gets `sent[i]` of these rows, and gives `received[i]`."""
         return _AllToAll.apply(rows, sent, received, self.handle) if self.size > 1 else rows
 
     def start_send_recv(self, outgoing: list[Tensor], incoming: list[Tensor], distance: int) -> list[Any]:
         """Send to the rank that far ahead, and receive from the one that far behind."""
         ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size
         sends = [dist.P2POp(dist.isend, tensor, group=self.handle, group_peer=ahead) for tensor in outgoing]
-        receipts = [
-            dist.P2POp(dist.irecv, tensor, group=self.handle, group_peer=behind) for tensor in incoming
-        ]
-        return dist.batch_isend_irecv(sends + receipts)
+        recvs = [dist.P2POp(dist.irecv, tensor, group=self.handle, group_peer=behind) for tensor in incoming]
+        return dist.batch_isend_irecv(sends + recvs)
 
 
 ALONE = Group()

@@ -1,4 +1,4 @@
-"""Notes between the ranks of a run. Unlike a collective, any thread may use it, in any order."""
+"""A key-value store that the ranks share. Unlike a collective, any thread may use it, in any order."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ class RankStore:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         store = dist.distributed_c10d._get_default_store() if self.size > 1 else dist.HashStore()
         # One process group may serve several runs.
-        self._store = dist.PrefixStore(f"rank_store-{store.add(f'boards-{self.rank}', 1)}", store)
+        self._store = dist.PrefixStore(f"rank_store-{store.add(f'runs-{self.rank}', 1)}", store)
         self.node_size = min(int(os.environ.get("LOCAL_WORLD_SIZE", self.size)), self.size)
         self._closed = threading.Event()
 

@@ -1,8 +1,9 @@
 """Attention over a context whose rows are spread over ranks: Ulysses inside, a ring outside.
 
-Ulysses trades rows for heads: keys and values once per pack, queries and outputs at each call. Round
+Ulysses exchanges rows for heads: keys and values once per pack, queries and outputs at each call. Round
 the ring it is the queries that travel, and partial outputs that come back. A tile's queries are fewer
-than a long context's keys, and the keys' gradient then never leaves its rank.
+than a long context's keys, and the keys' gradient then never leaves its rank. A station is one Ulysses
+group on the ring.
 """
 
 import math
@@ -41,9 +42,8 @@ class ShardedQueryRanges(QueryRanges):
         ulysses, kv_heads = self.group.ulysses, keys.shape[1]
         if ulysses.size == 1:
             return keys, values
-        both = torch.stack([keys, values], 2).repeat_interleave(
-            math.lcm(kv_heads, ulysses.size) // kv_heads, 1
-        )
+        copies = math.lcm(kv_heads, ulysses.size) // kv_heads  # so that the heads divide among the ranks
+        both = torch.stack([keys, values], 2).repeat_interleave(copies, 1)
         both = _rows_for_heads(both, [len(rows) for rows in self.station_rows], ulysses)
         order = to_device(np.argsort(np.concatenate(self.station_rows)), self.device)
         return both[:, :, 0].index_select(0, order), both[:, :, 1].index_select(0, order)
@@ -63,9 +63,8 @@ class ShardedQueryRanges(QueryRanges):
             if ring.size == 1:
                 output, lse = visitors[0](queries, keys, values)
             else:
-                output, lse = backend.fused(
-                    _merge_partials, *_Ring.apply(queries, keys, values, visitors, ring)
-                )
+                partials = _Ring.apply(queries, keys, values, visitors, ring)
+                output, lse = backend.fused(_merge_partials, *partials)
             return _heads_for_rows(output, counts, ulysses), _heads_for_rows(lse, counts, ulysses)
 
         return kernel
@@ -88,9 +87,8 @@ class _Visitor:
     def __init__(self, backend: Backend, bounds: np.ndarray, keys: int, device: torch.device) -> None:
         seeing = np.flatnonzero(bounds[0] < bounds[1])
         self.count, self.seeing = bounds.shape[1], to_device(seeing, device)
-        self.kernel = (
-            choose_kernel(backend, bounds[0, seeing], bounds[1, seeing], keys) if len(seeing) else None
-        )
+        starts, stops = bounds[:, seeing]
+        self.kernel = choose_kernel(backend, starts, stops, keys) if len(seeing) else None
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if self.kernel and len(self.seeing) == self.count:
@@ -116,7 +114,7 @@ class _Ring(torch.autograd.Function):
         ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, visitors: list[_Visitor], ring: Group
     ) -> tuple[Tensor, Tensor]:
         ctx.visitors, ctx.ring, ctx.graphs = visitors, ring, []
-        ctx.keys_like = keys.detach()
+        ctx.keys = keys.detach()
 
         def attend(distance: int, visiting: list[Tensor]) -> list[Tensor]:
             with torch.set_grad_enabled(any(ctx.needs_input_grad)):
@@ -131,9 +129,7 @@ class _Ring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outputs_grad: Tensor, lses_grad: Tensor) -> tuple[Tensor | None, ...]:
-        keys_grad, values_grad = ctx.keys_like.new_zeros(
-            (2, *ctx.keys_like.shape), dtype=upcast_dtype(ctx.keys_like)
-        )
+        keys_grad, values_grad = ctx.keys.new_zeros((2, *ctx.keys.shape), dtype=upcast_dtype(ctx.keys))
 
         def differentiate(distance: int, grads: list[Tensor]) -> list[Tensor]:
             inputs, partials = ctx.graphs.pop(0)

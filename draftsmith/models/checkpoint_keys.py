@@ -18,9 +18,7 @@ class SpeculatorsSection(BaseModel):
 class OwnSection(BaseModel):
     format_version: PositiveInt
     target_fingerprint: str | None = None  # from version 2
-    windows: list[PositiveInt | None] | None = (
-        None  # only where they differ, which `sliding_window` cannot say
-    )
+    windows: list[PositiveInt | None] | None = None  # only if they differ, which `sliding_window` cannot say
 
 
 class CheckpointKeys(BaseModel):

@@ -74,7 +74,7 @@ class Draft(Module, ABC):
         return self.head(hidden)
 
     def refine(self, hidden: Tensor, previous: Tensor, logits: Tensor, scores: Scores) -> Scores:
-        """Add the loss of any further head, and mend the guesses if it changes them."""
+        """Add the loss of any further head, and correct the guesses if it changes them."""
         return scores
 
     @property

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
-from draftsmith.models.linear import Module, Role, matrices
+from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build, build_empty, tensor_shapes
 from draftsmith.target.teacher import Teacher
 
@@ -29,14 +28,11 @@ def check_warm_start(loaded: DraftConfig, config: DraftConfig) -> None:
             )
     held, needed = tensor_shapes(loaded), tensor_shapes(config)
     draft = build_empty(config)
-    optional = [
-        f"{name}."
-        for name, module in draft.named_modules()
-        if isinstance(module, Module) and module.is_optional
-    ]
+    modules = draft.named_modules()
+    optional = tuple(f"{name}." for name, module in modules if getattr(module, "is_optional", False))
     by_vocabulary = matrices(draft, Role.DRAFT_VOCABULARY)
     for name in sorted(held.keys() | needed.keys()):
-        is_added = name not in held and name.startswith(tuple(optional))
+        is_added = name not in held and name.startswith(optional)
         is_remapped = name in by_vocabulary or name == "d2t"
         if name in held and name in needed:
             is_remapped = is_remapped and held[name][1:] == needed[name][1:]
@@ -75,20 +71,15 @@ def start_draft(
     if len(kept) > config.draft_vocab_size:
         kept = torch.from_numpy(frequent_tokens(token_counts(), config.draft_vocab_size)).to(device)
 
-    def rows_for_kept(name: str, fresh: Tensor) -> Tensor:
-        if name in held:
-            source = torch.full_like(all_ids, -1).index_copy_(0, held_ids, all_ids[: len(held_ids)])[kept]
-            return torch.where((source >= 0)[:, None], held[name][source].to(fresh.dtype), fresh)
-        return fresh
-
     if config.own_head and config.hidden_size == config.target_hidden_size:
         draft.lm_head.weight.copy_(teacher.head[kept])
     by_vocabulary = matrices(draft, Role.DRAFT_VOCABULARY)
     for name, tensor in draft.state_dict().items():
         if name == "d2t":
             tensor.copy_(kept - all_ids[: len(kept)])
-        elif name in by_vocabulary:
-            tensor.copy_(rows_for_kept(name, tensor))
+        elif name in by_vocabulary and name in held:  # tokens that the checkpoint lacks keep fresh rows
+            source = torch.full_like(all_ids, -1).index_copy_(0, held_ids, all_ids[: len(held_ids)])[kept]
+            tensor.copy_(torch.where((source >= 0)[:, None], held[name][source].to(tensor.dtype), tensor))
         elif name in held:
             tensor.copy_(held[name])
     return draft

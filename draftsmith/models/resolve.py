@@ -12,6 +12,7 @@ from draftsmith.recipe.schema import DraftSection, LossSection
 from draftsmith.target.info import TargetInfo
 
 _SHAPE_KEYS = ("intermediate_size", "heads", "kv_heads", "head_dim")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def resolve_config(
@@ -34,15 +35,13 @@ def resolve_config(
         changes["aux_layers"] = tuple(section.aux_layers)
     if section.vocab_size:
         changes["draft_vocab_size"] = min(section.vocab_size, target.vocab_size)
-    windows = section.sliding_window
+    windows, layers = section.sliding_window, section.layers or base.layers
     if isinstance(windows, list):
-        if len(windows) != (section.layers or base.layers):
-            raise UserError(
-                f"draft.sliding_window needs one entry per layer: {section.layers or base.layers}."
-            )
+        if len(windows) != layers:
+            raise UserError(f"draft.sliding_window needs one entry per layer: {layers}.")
         changes["windows"] = tuple(windows)
-    elif windows or section.layers not in (None, base.layers):
-        changes["windows"] = (windows,) * (section.layers or base.layers)
+    elif windows or layers != base.layers:
+        changes["windows"] = (windows,) * layers
     config = replace(base, **changes)
     config = replace(config, own_head=config.own_head or config.is_pruned or section.train_head)
     config.check()
@@ -83,9 +82,7 @@ def _derive(
         head_dim = next(size for size in (128, 64, 32, 16, 8, 4, 2) if width % size == 0)
         heads = width // head_dim
         kv_heads = next(count for count in (8, 4, 2, 1) if heads % count == 0)
-    has_experts = any(
-        getattr(source, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")
-    )
+    has_experts = any(getattr(source, key, None) for key in _EXPERT_KEYS)
     dense_size = None if has_experts else getattr(source, "intermediate_size", None)
     has_mask = "mask_token_id" in defaults.options
     return kind(

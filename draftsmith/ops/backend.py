@@ -12,9 +12,7 @@ from draftsmith.recipe.schema import TrainSection
 
 T = TypeVar("T")
 
-CPU_ROWS = (
-    2048  # of a weight's gradient at a time, so that the matmul's result is still in cache when it is added
-)
+CPU_ROWS = 2048  # of a weight's gradient at a time, so that the matmul's result is added while in cache
 TITLES = {"flex": "FlexAttention", "flash": "flash attention", "blockwise": "blockwise attention"}
 
 

@@ -13,8 +13,8 @@ MAX_VARIANTS = 128  # of one function: a variant per width, unroll step and grad
 
 def run_compiled(function: Callable[..., Any], args: tuple, rows_vary: bool) -> Any:
     """Only the first dimension of each activation may vary, so ragged packs compile once."""
-    for leaf in tree_leaves(args) if rows_vary else ():
-        if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.dim():
+    for leaf in tree_leaves(args):
+        if rows_vary and isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.dim():
             torch._dynamo.maybe_mark_dynamic(leaf, 0)
     # Dynamo refuses a bf16 weight that has a float32 gradient. Only small ones come here.
     args = tuple(arg.clone() if isinstance(arg, nn.Parameter) else arg for arg in args)

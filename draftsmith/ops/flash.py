@@ -72,7 +72,9 @@ def flash_attn(
     from flash_attn.cute import flash_attn_varlen_func
 
     output, lse = flash_attn_varlen_func(
-        *(queries, keys, values),
+        queries,
+        keys,
+        values,
         cu_seqlens_q=segments.query_edges,
         cu_seqlens_k=segments.key_edges,
         max_seqlen_q=segments.max_queries,

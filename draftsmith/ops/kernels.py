@@ -4,8 +4,9 @@ Each takes [rows, heads, head_dim] and returns the output with its log-sum-exp, 
 No range is empty.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +20,7 @@ from draftsmith.ops.flash import Flash, Segments, absorb_lse_gradient
 
 WIDE_HEADS_SHARED_MEMORY = 151_552  # bytes that torch's FlexAttention tiles can need at a head width of 256
 
-
-class Kernel(Protocol):
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]: ...
+Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -115,8 +114,8 @@ class Runs:
     def _find(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first and last query of each run. The widest range serves as the window of all."""
         expected_starts = np.maximum(starts[:-1], stops[1:] - (stops - starts).max())
-        ends = np.flatnonzero((stops[1:] != stops[:-1] + 1) | (starts[1:] != expected_starts))
-        return np.append(0, ends + 1), np.append(ends, len(stops) - 1)
+        breaks = np.flatnonzero((stops[1:] != stops[:-1] + 1) | (starts[1:] != expected_starts))
+        return np.append(0, breaks + 1), np.append(breaks, len(stops) - 1)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (tensor.index_select(0, self.key_rows) for tensor in (keys, values))
@@ -134,7 +133,7 @@ class Flex:
     ) -> None:
         self.backend = backend
         sizes = zip((len(starts), keys), self.MIN_LENGTHS, strict=True)
-        self.lengths = tuple(max(least, 1 << (size - 1).bit_length()) for size, least in sizes)
+        self.lengths = tuple(max(minimum, 1 << (size - 1).bit_length()) for size, minimum in sizes)
         padding = (0, self.lengths[0] - len(starts))
         lows = np.pad(starts, padding, constant_values=self.lengths[1]).reshape(-1, self.BLOCK, 1)
         highs = np.pad(stops, padding).reshape(-1, self.BLOCK, 1)

@@ -1,7 +1,7 @@
 """Per-token losses and their gradient on the logits, in closed form and in one pass.
 
 q is the draft's distribution and p the target's. Their overlap, the sum of min(p, q), is the chance
-that a sampled draft is accepted. Every term's gradient is a mix of q, p, the label, and the overlap's.
+that a sampled draft token is accepted. Every term's gradient is a mix of q, p, the label, and the overlap's.
 """
 
 from dataclasses import dataclass
@@ -131,10 +131,9 @@ def _score(
 
 def _position_weights(label_q: Tensor, alive: Tensor, objective: Objective) -> Tensor:
     if objective.dpace_floor is None:
-        return alive * objective.decay ** torch.arange(
-            alive.shape[1], device=alive.device, dtype=label_q.dtype
-        )
-    # D-PACE: a slot weighs as much as the expected number of accepted drafts that hang on it.
+        positions = torch.arange(alive.shape[1], device=alive.device, dtype=label_q.dtype)
+        return alive * objective.decay**positions
+    # D-PACE: a slot weighs as much as the expected number of accepted draft tokens that depend on it.
     survival = (objective.dpace_floor + (1 - objective.dpace_floor) * label_q).cumprod(-1)
     return (survival * alive).flip(-1).cumsum(-1).flip(-1)
 

@@ -62,9 +62,8 @@ class _ProjectInFp8(torch.autograd.Function):
         for weight, grad in zip(ctx.weights, grads, strict=True):
             codes = fp8.quantise(ctx.backend, grad, torch.float8_e5m2)
             if weight.requires_grad:
-                gradient_buffer(weight)[:, ctx.columns] += fp8.matmul(
-                    codes.columns, codes.scale, *ctx.saved_tensors
-                )
+                weight_grad = gradient_buffer(weight)[:, ctx.columns]
+                weight_grad += fp8.matmul(codes.columns, codes.scale, *ctx.saved_tensors)
                 _close_use(ctx.backend, weight)
             if ctx.needs_input_grad[0]:
                 part = fp8.quantised_weight(ctx.backend, weight, ctx.columns)
@@ -83,10 +82,12 @@ def project(
 ) -> list[Tensor]:
     """`inputs @ weight[:, columns].T` for each weight."""
     is_training = torch.is_grad_enabled()
-    for weight in weights if is_training else ():
-        backend.flops += 2 * inputs.numel() * len(weight) * (1 + weight.requires_grad + inputs.requires_grad)
-        if backend.watcher and weight.requires_grad:
-            backend.watcher.open_use(weight)
+    if is_training:
+        for weight in weights:
+            matmuls = 1 + int(weight.requires_grad) + int(inputs.requires_grad)  # forward, then gradients
+            backend.flops += 2 * inputs.numel() * len(weight) * matmuls
+            if backend.watcher and weight.requires_grad:
+                backend.watcher.open_use(weight)
     is_fp8 = is_training and all(weight in backend.fp8_copies for weight in weights)
     outputs = (_ProjectInFp8 if is_fp8 else _Project).apply(inputs.flatten(0, -2), backend, columns, *weights)
     return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]

@@ -32,9 +32,8 @@ class Chunked:
         starts, stops = (bounds[first : first + len(queries)] for bounds in (self.starts, self.stops))
         low, high = int(starts.min()), int(stops.max())
         span = torch.arange(low, high, device=queries.device)
-        is_hidden = (span < to_device(starts, span.device)[:, None]) | (
-            span >= to_device(stops, span.device)[:, None]
-        )
+        lows, highs = (to_device(bounds, span.device)[:, None] for bounds in (starts, stops))
+        is_hidden = (span < lows) | (span >= highs)
         grouped = upcast(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
         scores = torch.einsum("nkgd,tkd->nkgt", grouped, upcast(keys[low:high]))
         scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)

@@ -101,7 +101,7 @@ class Probe:
         section, device = job.recipe.train, world.device
         self.world, self.dtype = world, working_dtype(section)
         self.wanted = KernelChoice.asked_for(section, device.type == "cuda")
-        # The second heads' losses hang on a top-k, which rounding changes. They use no fast path.
+        # The second heads' losses depend on a top-k, which rounding changes. They use no fast path.
         self.objective = replace(resolve_objective(job.recipe.loss, job.config.algorithm), extra_weight=0.0)
         config = replace(job.config, windows=tuple(dict.fromkeys(job.config.windows)))
         tiling = choose_tiling(config, section, device.type == "cuda")
@@ -128,9 +128,8 @@ class Probe:
         heads = self.aux.new_empty(1, 1, self.draft.config.head_dim, dtype=self.dtype)
         if self.has_all_anchors and find_flash(Backend(), heads, heads):
             return self.wanted
-        return replace(
-            self.wanted, attention=tuple(name for name in self.wanted.attention if name != "flash")
-        )
+        others = tuple(name for name in self.wanted.attention if name != "flash")
+        return replace(self.wanted, attention=others)
 
     def find_problem(self, kernels: KernelChoice, group: SequenceGroup) -> str | None:
         """What goes wrong with these kernels on any rank."""
@@ -148,24 +147,18 @@ class Probe:
     def _run(self, kernels: KernelChoice, dtype: torch.dtype, group: SequenceGroup) -> dict[str, Tensor]:
         device, teacher = self.world.device, self.draft.teacher
         draft = copy.deepcopy(self.draft, {id(teacher): teacher}).to(dtype)
-        results = {
-            f"the gradient of {name}": gradient_buffer(weight)
-            for name, weight in draft.named_parameters()
-            if weight.requires_grad
-        }
+        trained = {name: weight for name, weight in draft.named_parameters() if weight.requires_grad}
+        gradients = {f"the gradient of {name}": gradient_buffer(weight) for name, weight in trained.items()}
         draft.set_backend(Backend(kernels))
         if kernels.fp8:
             use_fp8(draft, device)
-        micro_batch = make_micro_batch(
-            self.pack, choose_anchors(self.pack, None, [0]), self.tiling, device, group
-        )
-        features = HiddenStates(self.aux[micro_batch.aux_rows], self.final[micro_batch.final_rows])
+        anchors = choose_anchors(self.pack, None, [0])
+        micro_batch = make_micro_batch(self.pack, anchors, self.tiling, device, group)
+        states = HiddenStates(self.aux[micro_batch.aux_rows], self.final[micro_batch.final_rows])
         totals = Totals.zeros(self.tiling.depth, device)
-        Scorer(draft, self.objective, group.all).score(micro_batch, features, totals)
-        return {
-            name: group.all.all_reduce(result)
-            for name, result in ({"the loss": totals.loss} | results).items()
-        }
+        Scorer(draft, self.objective, group.all).score(micro_batch, states, totals)
+        results = {"the loss": totals.loss} | gradients
+        return {name: group.all.all_reduce(result) for name, result in results.items()}
 
     def _compare(self, results: dict[str, Tensor], kernels: KernelChoice) -> str | None:
         tolerance = FP8_TOLERANCE if kernels.fp8 else TOLERANCES[self.dtype]
@@ -178,7 +171,7 @@ class Probe:
 
 @torch.no_grad()
 def _randomised(draft: Draft) -> Draft:
-    """Weights that start at zero would hide what feeds them, and even attention would hide a wrong key."""
+    """Weights of zero would hide a fault in their inputs, and uniform attention would hide a wrong key."""
     for weight in draft.parameters():
         if not weight.any():
             weight.normal_(std=0.02)

@@ -1,8 +1,8 @@
 """Which draft rounds a pack trains, cut into tiles. All of it is worked out on the host.
 
 A round starts at an anchor a: the target has seen the rows before a and has chosen token a. For every
-algorithm, draft j of the round follows token a + j, predicts token a + j + 1, and is taught by the
-target's final state at row a + j.
+algorithm, draft token j of the round follows token a + j, predicts token a + j + 1, and is taught by the
+target's final hidden state at row a + j.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class Tile:
     finals: Tensor  # [distinct rows] index into the micro-batch's final rows
     row_of: Tensor  # [rounds, depth] index into the distinct rows
     labels: Tensor  # [rounds, depth]
-    alive: Tensor  # [rounds, depth] false from the first draft that lies outside the answer
+    alive: Tensor  # [rounds, depth] false from the first draft token that lies outside the answer
     chunks: list[Chunk]
 
 
@@ -89,35 +89,29 @@ def make_micro_batch(
 
     def ranges_to(stops: Sequence[np.ndarray]) -> QueryRanges:
         stops = [each if len(each) else anchors[:1] for each in stops]
-        everyone = [
-            QueryRanges(
-                pack.starts[pack.documents[each - 1]],
-                each,
-                pack.positions[each - 1] + 1,
-                len(pack.tokens),
-                device,
-            )
-            for each in stops
-        ]
+        everyone = [_ranges(pack, each, device) for each in stops]
         return ShardedQueryRanges(everyone, rows, group) if len(ranks) > 1 else everyone[0]
 
     tile_ranges = [ranges_to(parts) for parts in by_tile]
-    final_rows = np.unique(
-        np.concatenate([_previous_rows(pack, each.stops, tiling.depth) for each in tile_ranges])
-    )
+    taught = [_previous_rows(pack, each.stops, tiling.depth) for each in tile_ranges]
+    final_rows = np.unique(np.concatenate(taught))
     tiles = [
         _make_tile(pack, each, final_rows, tiling, is_filler=not len(parts[rank]))
         for each, parts in zip(tile_ranges, by_tile, strict=True)
     ]
     aux_rows = rows[rank].clip(min=0)
     next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)  # no round sees a document's last row
-    return MicroBatch(
-        pack, aux_rows, final_rows, ranges_to([each.clip(min=0) + 1 for each in rows]), next_tokens, tiles
-    )
+    context_ranges = ranges_to([each.clip(min=0) + 1 for each in rows])
+    return MicroBatch(pack, aux_rows, final_rows, context_ranges, next_tokens, tiles)
+
+
+def _ranges(pack: Pack, stops: np.ndarray, device: torch.device) -> QueryRanges:
+    starts, positions = pack.starts[pack.documents[stops - 1]], pack.positions[stops - 1] + 1
+    return QueryRanges(starts, stops, positions, len(pack.tokens), device)
 
 
 def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
-    """Row a + j for each round and draft, held back where no token of the document would follow it."""
+    """Row a + j for each round and draft token, held back where no token of the document would follow it."""
     last_rows = (pack.starts + pack.lengths - 1)[pack.documents[anchors], None]
     return np.minimum(anchors[:, None] + np.arange(depth), last_rows - 1)
 
@@ -143,11 +137,10 @@ def _make_tile(
         Chunk(part, slice(int(row_of[part].min()), int(row_of[part].max()) + 1))
         for part in _even_slices(len(anchors), tiling.chunk_rows // tiling.depth)
     ]
-    return Tile(
-        ranges, chunks=chunks, **{name: to_device(array, ranges.device) for name, array in arrays.items()}
-    )
+    tensors = {name: to_device(array, ranges.device) for name, array in arrays.items()}
+    return Tile(ranges, chunks=chunks, **tensors)
 
 
-def _even_slices(count: int, most: int) -> list[slice]:
-    parts = -(-count // max(most, 1))
+def _even_slices(count: int, max_size: int) -> list[slice]:
+    parts = -(-count // max(max_size, 1))
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

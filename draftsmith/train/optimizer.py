@@ -14,7 +14,7 @@ from draftsmith.recipe.schema import TrainSection
 
 BETAS, WSD_DECAY_SHARE = (0.9, 0.95), 0.2
 MAX_INPUT_SCALE = 100
-GAIN_LR = 3  # beside Muon, of norms' weights: they are far larger than a matrix's entries
+GAIN_LR = 3  # with Muon, the norms' weights learn faster: they are far larger than a matrix's entries
 
 
 def learning_rate(step: int, steps: int, section: TrainSection) -> float:
@@ -26,9 +26,9 @@ def learning_rate(step: int, steps: int, section: TrainSection) -> float:
     left = (steps - step) / (steps - warmup)
     if section.lr_decay == "cosine":
         return peak * math.sin(left * math.pi / 2) ** 2
-    return peak * (
-        left if section.lr_decay == "linear" else min(1.0, (steps - step) / (WSD_DECAY_SHARE * steps))
-    )
+    if section.lr_decay == "linear":
+        return peak * left
+    return peak * min(1.0, (steps - step) / (WSD_DECAY_SHARE * steps))
 
 
 def muon_momentum(updates: Tensor) -> Tensor:
@@ -57,14 +57,10 @@ class Optimizer:
         }
         self._adam_names = [name for name in self.masters if name not in self.momenta]
         rest = [self.masters[name] for name in self._adam_names]
-        groups = [
-            {
-                "params": [master for master in rest if master.dim() == 2],
-                "weight_decay": section.weight_decay,
-            },
-            {"params": [master for master in rest if master.dim() != 2], "weight_decay": 0.0},
-        ]
-        self.adam: Any = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+        decayed = [master for master in rest if master.dim() == 2]
+        gains = [master for master in rest if master.dim() != 2]
+        groups: Any = [{"params": decayed}, {"params": gains, "weight_decay": 0.0}]
+        self.adam: Any = torch.optim.AdamW(groups, betas=BETAS, weight_decay=section.weight_decay, fused=True)
         for master in rest:
             moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
             self.adam.state[master] = moments | {"step": master.new_zeros(())}
@@ -74,11 +70,8 @@ class Optimizer:
         """Divide the reduced gradients by all ranks' `weight`, clip and update, all on the device.
         Returns the gradient's norm; if that is not finite, nothing has changed."""
         gradients = [gradient_buffer(each) for each in self.weights.values()]
-        squares = (
-            torch.stack(torch._foreach_norm([self.shards.own(gradient) for gradient in gradients]))
-            .square()
-            .sum()
-        )
+        norms = torch._foreach_norm([self.shards.own(gradient) for gradient in gradients])
+        squares = torch.stack(norms).square().sum()
         weight = weight.to(squares)
         norm = self.shards.all_reduce(squares).sqrt() / weight
         divisor, is_finite = weight * (norm / self.section.clip).clamp(min=1), norm.isfinite()
@@ -99,9 +92,8 @@ class Optimizer:
             turn = names[first : first + self.shards.size]
             for name in turn:  # the working weight is free to hold the update until `publish`
                 momentum, weight = self.momenta[name], self.weights[name]
-                gradient = torch.where(
-                    is_finite, self.shards.own(gradient_buffer(weight)) / divisor, momentum
-                )
+                gradient = self.shards.own(gradient_buffer(weight))
+                gradient = torch.where(is_finite, gradient / divisor, momentum)
                 momentum.lerp_(gradient, 1 - beta)
                 self.shards.own(weight).copy_(gradient.lerp_(momentum, beta))
                 self.shards.all_gather(weight)
@@ -111,15 +103,13 @@ class Optimizer:
             for owner, name in enumerate(turn):
                 master, update = self.masters[name], self.weights[name]
                 self.shards.broadcast(update, owner)
-                # This scale gives the update AdamW's usual size, so one learning rate serves both.
                 master.mul_(1 - lr * self.section.weight_decay * is_finite)
-                master.addcmul_(
-                    self.shards.own(update), is_finite, value=-lr * 0.2 * max(update.shape) ** 0.5
-                )
+                rate = lr * 0.2 * max(update.shape) ** 0.5  # gives AdamW's usual size, so one lr serves both
+                master.addcmul_(self.shards.own(update), is_finite, value=-rate)
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Masters -> working weights."""
+        """Copies the masters to the working weights, on every rank."""
         for name, weight in self.weights.items():
             self.shards.own(weight).copy_(self.masters[name])
             self.shards.all_gather(weight)
@@ -140,9 +130,8 @@ class Optimizer:
         state = {f"{name}/master": master for name, master in self.masters.items()}
         state |= {f"{name}/momentum": momentum for name, momentum in self.momenta.items()}
         for name in self._adam_names:
-            state |= {
-                f"{name}/{kind}": tensor for kind, tensor in self.adam.state[self.masters[name]].items()
-            }
+            moments = self.adam.state[self.masters[name]]
+            state |= {f"{name}/{kind}": tensor for kind, tensor in moments.items()}
         return state
 
     def own_rows(self, key: str) -> slice:

@@ -41,7 +41,7 @@ def needs_teacher(draft: Draft, objective: Objective) -> bool:
 
 class Scorer:
     """With gradients enabled, adds the gradient of the summed loss to the draft's. Without, it validates:
-    drafts are then judged by the target's own choice rather than by the data's token."""
+    draft tokens are then judged by the target's own choice rather than by the data's token."""
 
     def __init__(self, draft: Draft, objective: Objective, group: Group) -> None:
         self.draft, self.objective, self.group, self.kept = draft, objective, group, draft.kept_ids
@@ -59,16 +59,16 @@ class Scorer:
     def score(
         self,
         micro_batch: MicroBatch,
-        features: HiddenStates,
+        states: HiddenStates,
         totals: Totals,
         on_last_backward: Callable[[], None] | None = None,
     ) -> None:
         """`on_last_backward` is called once the pack has no forward work left."""
-        features, is_finite = _zero_non_finite_samples(micro_batch, features, self.group)
+        states, is_finite = _zero_non_finite_samples(micro_batch, states, self.group)
         if self.group.rank == 0:
             totals.tokens += len(micro_batch.pack.tokens)
             totals.skipped += (~is_finite).sum()
-        aux = features.aux.to(self.draft.norm.weight.dtype)
+        aux = states.aux.to(self.draft.norm.weight.dtype)
         with _cut(self.draft.encode(aux, micro_batch.next_tokens, micro_batch.ranges, None)) as context:
             for number, tile in enumerate(micro_batch.tiles, 1):
                 tile = replace(tile, alive=tile.alive & is_finite[tile.documents, None])
@@ -78,7 +78,7 @@ class Scorer:
                     is_shared=False,
                 ) as hiddens:
                     for chunk, hidden in zip(tile.chunks, hiddens, strict=True):
-                        self._score_chunk(hidden, tile, chunk, features.final, totals)
+                        self._score_chunk(hidden, tile, chunk, states.final, totals)
                     if on_last_backward and number == len(micro_batch.tiles):
                         on_last_backward()
 
@@ -134,9 +134,8 @@ class Scorer:
             return None, choices
         if self.kept is None:
             return fused(teacher_distribution, logits, None), choices
-        return fused(
-            teacher_distribution, logits.index_select(1, self.kept), fused(_logsumexp, logits)
-        ), choices
+        kept_logits = logits.index_select(1, self.kept)
+        return fused(teacher_distribution, kept_logits, fused(_logsumexp, logits)), choices
 
 
 def _logsumexp(logits: Tensor) -> Tensor:
@@ -148,30 +147,28 @@ def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
     """Stand-ins that gather gradients from many backward passes, then send them on in one."""
     tensors, structure = tree_flatten(tree)
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-    for leaf in leaves if is_shared else ():
-        leaf.grad_dtype = upcast_dtype(leaf)
+    if is_shared:  # several backward passes add to each gradient
+        for leaf in leaves:
+            leaf.grad_dtype = upcast_dtype(leaf)
     yield tree_unflatten(leaves, structure)
-    reached = [
-        (tensor, leaf.grad) for tensor, leaf in zip(tensors, leaves, strict=True) if leaf.grad is not None
-    ]
+    reached = [i for i, leaf in enumerate(leaves) if leaf.grad is not None]
     if reached:
-        outputs, gradients = zip(*reached, strict=True)
-        torch.autograd.backward(outputs, gradients)
+        torch.autograd.backward([tensors[i] for i in reached], [leaves[i].grad for i in reached])
 
 
 def _zero_non_finite_samples(
-    micro_batch: MicroBatch, features: HiddenStates, group: Group
+    micro_batch: MicroBatch, states: HiddenStates, group: Group
 ) -> tuple[HiddenStates, Tensor]:
-    """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are sound."""
-    device = features.aux.device
+    """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are finite."""
+    device = states.aux.device
     parts = [
-        (states, to_device(micro_batch.pack.documents[rows], device))
-        for states, rows in ((features.aux, micro_batch.aux_rows), (features.final, micro_batch.final_rows))
-        if states is not None
+        (part, to_device(micro_batch.pack.documents[rows], device))
+        for part, rows in ((states.aux, micro_batch.aux_rows), (states.final, micro_batch.final_rows))
+        if part is not None
     ]
     faults = torch.zeros(len(micro_batch.pack.lengths), device=device)
-    for states, documents in parts:
-        faults.index_add_(0, documents, (~states.sum(-1, dtype=upcast_dtype(states)).isfinite()).float())
+    for part, documents in parts:
+        faults.index_add_(0, documents, (~part.sum(-1, dtype=upcast_dtype(part)).isfinite()).float())
     is_finite = group.all_reduce(faults) == 0
-    aux, *final = (torch.where(is_finite[documents, None], states, 0) for states, documents in parts)
+    aux, *final = (torch.where(is_finite[documents, None], part, 0) for part, documents in parts)
     return HiddenStates(aux, final[0] if final else None), is_finite

@@ -35,9 +35,8 @@ class DFlash(Draft):
 
     def __init__(self, config: DFlashConfig, teacher: Teacher) -> None:
         super().__init__(config, teacher)
-        self.fc = Linear(
-            len(config.aux_layers) * config.target_hidden_size, config.hidden_size, Role.FEATURE_PROJECTION
-        )
+        joined = len(config.aux_layers) * config.target_hidden_size
+        self.fc = Linear(joined, config.hidden_size, Role.FEATURE_PROJECTION)
         self.hidden_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.stack = [self.layer_class(config) for _ in config.windows]
         self.layers = nn.ModuleList(self.stack)
@@ -46,9 +45,8 @@ class DFlash(Draft):
 
     def encode(self, aux: Tensor, next_tokens: Tensor, ranges: QueryRanges, past: Context | None) -> Context:
         states, rotation = self.hidden_norm(self.fc(aux)), self.rotary(ranges.positions - 1)
-        heads = [
-            layer.self_attn.heads(layer.self_attn.project(states, "kv"), rotation) for layer in self.stack
-        ]
+        attentions = [layer.self_attn for layer in self.stack]
+        heads = [attention.heads(attention.project(states, "kv"), rotation) for attention in attentions]
         return Context([append_keys(past, index, each, ranges) for index, each in enumerate(heads)], [])
 
     def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
@@ -70,9 +68,8 @@ class DFlash(Draft):
         states = self.embed(tokens.flatten())
         if config.own_mask_embedding:
             states = torch.where(tokens.view(-1, 1) == config.mask_token_id, self.mask_embedding, states)
-        rotation = self.rotary(
-            (ranges.positions[:, None] + torch.arange(slots, device=tokens.device)).flatten()
-        )
+        positions = ranges.positions[:, None] + torch.arange(slots, device=tokens.device)
+        rotation = self.rotary(positions.flatten())
 
         def attention_of(index: int) -> Callable[[Tensor], Tensor]:
             self_attn, window = self.stack[index].self_attn, config.windows[index]

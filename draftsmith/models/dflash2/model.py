@@ -1,5 +1,5 @@
-"""DFlash2: DFlash with short convolutions along the block, and a selector that picks each draft among
-its slot's best tokens given the draft before it. Both start as the identity."""
+"""DFlash2: DFlash with short convolutions along the block, and a selector that picks each draft token among
+its slot's best, given the token before it. Both start as the identity."""
 
 from collections.abc import Callable
 
@@ -37,9 +37,8 @@ class BlockConvolution(Module):
         super().__init__()
         self.taps = config.conv_kernel_size
         self.base_kernel = nn.Parameter(torch.zeros(2, self.taps, config.hidden_size))
-        self.kernel_projection = Linear(
-            config.hidden_size, 2 * self.taps * config.hidden_size // config.conv_group_size, Role.LAYER
-        )
+        groups = config.hidden_size // config.conv_group_size
+        self.kernel_projection = Linear(config.hidden_size, 2 * self.taps * groups, Role.LAYER)
         nn.init.ones_(self.base_kernel[:, 0])
         nn.init.zeros_(self.kernel_projection.weight)
 
@@ -77,9 +76,8 @@ class Selector(Module):
     def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """What to add to the logit of each candidate."""
         query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
-        return (upcast(F.embedding(candidates, self.successor_codebook)) * upcast(query)[..., None, :]).sum(
-            -1
-        )
+        successors = upcast(F.embedding(candidates, self.successor_codebook))
+        return (successors * upcast(query)[..., None, :]).sum(-1)
 
 
 class DFlash2(DFlash):

@@ -57,9 +57,8 @@ class DSparkConfig(DFlashConfig):
 
     @classmethod
     def claims(cls, name: str, keys: Mapping[str, Any]) -> bool:
-        return super().claims(name, keys) or (
-            name in DFlashConfig.architectures and bool(keys.get("markov_rank"))
-        )
+        has_markov_head = name in DFlashConfig.architectures and bool(keys.get("markov_rank"))
+        return super().claims(name, keys) or has_markov_head
 
     @classmethod
     def from_checkpoint(cls, keys: DSparkKeys, tensors: Mapping[str, Tensor], **common: Any) -> DraftConfig:

@@ -1,5 +1,5 @@
-"""DSpark: DFlash with a Markov head, which lets each draft depend on the one before, and a head that
-estimates the chance of its acceptance."""
+"""DSpark: DFlash with a Markov head, which lets each draft token depend on the one before, and a head
+that estimates the chance of its acceptance."""
 
 import torch
 import torch.nn.functional as F
@@ -34,18 +34,18 @@ class MarkovHead(Module):
         self, hidden: Tensor, previous: Tensor, memory: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The logit bias of [rounds, slots], and the recurrent state after the last slot."""
-        features = self.markov_w1(previous)
-        memory = torch.zeros_like(features[:, 0]) if memory is None else memory
+        latent = self.markov_w1(previous)
+        memory = torch.zeros_like(latent[:, 0]) if memory is None else memory
         if self.kind == "gated":
-            features = features * self.gate_proj(torch.cat([hidden, features], -1)).sigmoid()
+            latent = latent * self.gate_proj(torch.cat([hidden, latent], -1)).sigmoid()
         if self.kind == "rnn":
             outputs = []
-            for embedded, state in zip(features.unbind(1), hidden.unbind(1), strict=True):
+            for embedded, state in zip(latent.unbind(1), hidden.unbind(1), strict=True):
                 gate, fresh, output = self.joint_proj(torch.cat([memory, embedded, state], -1)).chunk(3, -1)
                 memory = torch.lerp(fresh.tanh(), memory, gate.sigmoid())
                 outputs.append(output.tanh())
-            features = torch.stack(outputs, 1)
-        return self.markov_w2(features), memory
+            latent = torch.stack(outputs, 1)
+        return self.markov_w2(latent), memory
 
 
 class ConfidenceHead(Module):

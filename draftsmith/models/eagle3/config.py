@@ -81,11 +81,10 @@ class Eagle3Config(DraftConfig):
         # SGLang leaves the head uninitialised if the config has a draft vocabulary and the weights lack it.
         common["own_head"] |= not tensors and bool(keys.draft_vocab_size)
         common["interleaved_rope"] = keys.rope_is_neox_style is False  # `is_neox_style` is not read for it
-        is_qwen3 = (
-            keys.model_type == "qwen3"
-            if keys.is_speculators
-            else keys.architectures[0] in QWEN3_ARCHITECTURES
-        )
+        if keys.is_speculators:
+            is_qwen3 = keys.model_type == "qwen3"
+        else:
+            is_qwen3 = keys.architectures[0] in QWEN3_ARCHITECTURES
         return cls(
             **common,
             depth=keys.ttt_length or keys.speculative_tokens or cls.defaults.depth,

@@ -1,6 +1,6 @@
-"""Eagle3: a decoder run once per drafted token, on a token and the state that the last run left.
+"""Eagle3: a decoder run once per draft token, on a token and the state that the last run left.
 
-Context row i joins the target's states at i with token i + 1. Step 0 of the round at anchor a is row
+Context row i joins the target's hidden states at i with token i + 1. Step 0 of the round at anchor a is row
 a - 1 itself. Step k reads token a + k at position a - 1 + k, and sees the context before a and its own
 steps 1 to k.
 """
@@ -80,9 +80,8 @@ class Eagle3(Draft):
             heads = layer.self_attn.heads(projections, rotation)
             layers.append(append_keys(past, index, heads, ranges))
             if not is_last:
-                state = layer.finish(
-                    residual, layer.self_attn(heads["q"], layers[-1], ranges, window, range(-1, 0))
-                )
+                attended = layer.self_attn(heads["q"], layers[-1], ranges, window, range(-1, 0))
+                state = layer.finish(residual, attended)
         return Context(layers, [torch.cat([past.states[0], first_state]) if past else first_state])
 
     def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
