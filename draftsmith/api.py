@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data.rows import UnusableRow
 from draftsmith.data.template import ChatTemplate, load_template
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import EvalOptions, decode_prompt, evaluate
 from draftsmith.evaluate.loading import load_models
@@ -38,7 +38,7 @@ def train_draft(recipe: Recipe) -> Path:
 class Answer:
     text: str
     tokens: list[int]  # with the end token, if the answer reached one
-    accepted: list[int]  # drafted tokens that the target accepted, per round
+    accepted: list[int]  # draft tokens that the target accepted, per round
 
     @property
     def acceptance_length(self) -> float:

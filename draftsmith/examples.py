@@ -4,15 +4,13 @@ from pathlib import Path
 
 from draftsmith.errors import UserError
 
-FILES = ("quickstart.yaml", "fine-tuned.yaml", "prompts.jsonl", "test-prompts.jsonl", "slurm.sh")
+EXAMPLES = Path(__file__).with_name("example_files")  # in the repository, a link to examples/
 
 
 def copy_examples(folder: str | Path) -> list[Path]:
     """Copy them to `folder`, where the recipes then run. Nothing is written if a file is in the way."""
     folder = Path(folder).expanduser()
-    contents = {
-        folder / name: (Path(__file__).with_name("example_files") / name).read_bytes() for name in FILES
-    }
+    contents = {folder / path.name: path.read_bytes() for path in sorted(EXAMPLES.glob("*.*"))}
     try:
         for path, content in contents.items():
             if path.is_symlink() or (path.exists() and path.read_bytes() != content):

@@ -121,7 +121,7 @@ class RunDirectory:
     def check_writable(self, *results: str) -> None:
         """Refuse a folder that cannot take the report and these results. Call it before long work."""
         nearest = next(filter(os.path.exists, (self.path, *self.path.absolute().parents)))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK, effective_ids=True)):
             raise UserError(
                 f"Cannot write to {self.path}: {nearest} is not a writable folder. Choose another."
             )

@@ -2,9 +2,9 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -28,8 +28,7 @@ ROOT = Path(__file__).parent.parent
 def shown(tmp_path_factory, tiny_target):
     """The variables that the page's code leaves."""
     folder, names = tmp_path_factory.mktemp("it's here"), {}
-    recipe = write_recipe(folder, tiny_target).read_text().replace("max_steps: 10", "max_steps: 2")
-    (folder / "recipe.yaml").write_text(recipe)
+    write_recipe(folder, tiny_target).rename(folder / "recipe.yaml")
     write_chats(folder / "held-out.jsonl", 1, seed=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -68,7 +67,7 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
     )
     serving = f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
     assert run == draft.parent and page["serve"].endswith(serving)
-    assert "Step 0 Step 2" in page["change"] and "Optimiser" in page["time"]
+    assert "Step 0 Step 10" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2
     result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))
     page = Page(save_result(RunDirectory(run), "eval", result))
@@ -79,7 +78,8 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
 
 
 def test_importing_the_package_loads_nothing_heavy_and_every_name_is_documented():
-    code = "import sys, draftsmith.engines.plugins; print(*{'torch', 'pydantic', 'yaml'} & set(sys.modules))"
+    plugins = "draftsmith.engines.vllm, draftsmith.engines.sglang"
+    code = f"import sys, {plugins}; " + "print(*{'torch', 'pydantic', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "\n"
     for name in draftsmith.__all__:
         assert getattr(draftsmith, name).__name__ == name and name in (ROOT / "docs/python.md").read_text()
@@ -98,13 +98,27 @@ def test_the_examples_run_from_their_copy_and_overwrite_nothing(tmp_path, monkey
     assert Path("prompts.jsonl").read_text() == "mine" and not copied[0].exists()
 
 
-def test_every_file_of_the_package_is_code_or_declared_data():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
-    shipped = {
-        path
-        for package, patterns in declared.items()
-        for pattern in patterns
-        for path in (ROOT / package.replace(".", "/")).glob(pattern)
-    }
-    files = (path for path in (ROOT / "draftsmith").rglob("*.*") if "__pycache__" not in path.parts)
-    assert {path for path in files if path.suffix != ".py"} == shipped
+def test_a_wheel_built_from_the_sdist_has_every_file_and_copies_the_examples(tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    for name in ("draftsmith", "examples"):
+        shutil.copytree(
+            ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+
+    def python(folder, *arguments):
+        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+
+    python(source, "-c", "from setuptools import build_meta; build_meta.build_sdist('..')")
+    shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), tmp_path / "sdist", filter="data")
+    [unpacked] = (tmp_path / "sdist").iterdir()
+    python(unpacked, "-c", "from setuptools import build_meta; build_meta.build_wheel('../..')")
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), installed, "zip")
+    wanted = {path.relative_to(source) for path in (source / "draftsmith").rglob("*.*")}
+    assert wanted <= {path.relative_to(installed) for path in installed.rglob("*.*")}
+
+    shutil.rmtree(source)
+    python(installed, "-m", "draftsmith", "example", "demo")  # the current folder's package comes first
+    copied = {path.name: path.read_bytes() for path in (installed / "demo").iterdir()}
+    assert copied == {path.name: path.read_bytes() for path in (ROOT / "examples").glob("*.*")}

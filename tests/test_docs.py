@@ -14,7 +14,7 @@ from typer.main import get_command
 
 from draftsmith.cli import app, main
 from draftsmith.recipe.schema import Section, recipe_keys
-from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.recipe.yaml_file import OTHER_NAMES, load_recipe
 from tests.bench.server import FaultyServer
 
 ROOT = Path(__file__).parent.parent
@@ -42,7 +42,8 @@ def reference():
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         default = "" if field.default in (None, "") else default
         names = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-        lines.append(f"| `{key}` | {default} | {names + '. ' if names else ''}{field.description} |")
+        others = f" In place of: {', '.join(OTHER_NAMES[key].split())}." if key in OTHER_NAMES else ""
+        lines.append(f"| `{key}` | {default} | {names + '. ' if names else ''}{field.description}{others} |")
     return "\n" + "".join(" ".join(line.split()).replace('"', "") + "\n" for line in lines)
 
 

@@ -1,6 +1,5 @@
 """The requests that every server is timed on: the target answers each prompt once, which fixes its length."""
 
-import logging
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -11,12 +10,9 @@ from draftsmith.data.template import ChatTemplate
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.engines.client import Reply, Server, completion
 from draftsmith.engines.dispatch import dispatch
-from draftsmith.errors import UserError
 from draftsmith.regenerate.conversation import Conversation, Turn, outline
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.sampling import Sampling
-
-logger = logging.getLogger(__name__)
 
 
 class RequestSet:
@@ -35,7 +31,7 @@ class RequestSet:
             if len(self.first_turns) == count:
                 break
         if not self.first_turns:
-            raise UserError("\n  ".join(["None of the prompts can be answered.", *self.skipped.lines()]))
+            raise self.skipped.error("None of the prompts can be answered.", "prompt")
         self.longest = min(limit, max(map(_most_tokens, self.first_turns)))
 
     def _next_turn(self, conversation: Conversation) -> list[Turn]:
@@ -60,8 +56,7 @@ class RequestSet:
             )
             conversation.add_answer(answer)
             waiting += self._next_turn(conversation)
-        for line in self.skipped.lines():
-            logger.warning("Skipped %s", line)
+        self.skipped.warn("prompt", "could not be answered")
         return [request for chat in turns.values() for request in chat]
 
 

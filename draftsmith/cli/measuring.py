@@ -36,15 +36,15 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     max_new_tokens: MaxNewTokens = None,
     depth: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Tokens drafted per round.  [default: the draft's]")
+        int | None, typer.Option(min=1, max=64, help="Draft tokens per round.  [default: the draft's]")
     ] = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Annotated[int | None, typer.Option(help="Fixes what is sampled.")] = None,
-    sample_drafts: Annotated[bool, typer.Option("--sample-drafts", help="Sample the drafts too.")] = False,
+    sample_drafts: Annotated[bool, typer.Option("--sample-drafts", help="Sample draft tokens too.")] = False,
     min_confidence: Annotated[
-        float | None, typer.Option(help="DSpark: cut drafts with less confidence.")
+        float | None, typer.Option(help="DSpark: cut draft tokens with less confidence.")
     ] = None,
     baseline: Annotated[bool, typer.Option(help="Also decode without the draft, for the speed-up.")] = True,
     dtype: Dtype = None,
@@ -102,16 +102,16 @@ def bench(
     ] = None,
     tensor_parallel: Annotated[int | None, typer.Option(min=1, help="GPUs that share each layer.")] = None,
     url: Annotated[str | None, typer.Option(help="A running server with the draft. None is started.")] = None,
-    baseline_url: Annotated[str | None, typer.Option(help="With --url: a like server without it.")] = None,
+    baseline_url: Annotated[str | None, typer.Option(help="With --url: the same server without it.")] = None,
     served_model: Annotated[str | None, typer.Option(help="With --url: the target's name there.")] = None,
     concurrency: Annotated[
-        list[str] | None, typer.Option(help="Requests at once.  [default: 1,8,32]")
+        list[str] | None, typer.Option(help="Concurrent requests.  [default: 1,8,32]")
     ] = None,
     draft_tokens: Annotated[
         list[str] | None, typer.Option(help="Such as 3,5.  [default: the draft's, a half and a quarter]")
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(help="Of each timed pass.  [default: 32, or 4 x the concurrency]")
+        int | None, typer.Option(help="Requests in each timed pass.  [default: 32, or 4 x the concurrency]")
     ] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,

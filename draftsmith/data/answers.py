@@ -97,7 +97,7 @@ class Renderer:
             raise UnusableRow("the chat template refuses it", str(error)) from None
 
     def _parse_channels(self, message: dict) -> dict:
-        """A generated answer is raw text, which a server would part into reasoning and content."""
+        """A generated answer is raw text, which a server would split into reasoning and content."""
         if message["role"] != "assistant" or not message.get("content") or not self._channels:
             return message
         content = message["content"]

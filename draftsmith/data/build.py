@@ -21,7 +21,6 @@ from draftsmith.data.sources import Row, count_bytes, read_rows
 from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
-from draftsmith.errors import UserError
 from draftsmith.recipe.schema import DataSection
 
 VERSION = 1
@@ -74,7 +73,7 @@ def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None)
 
 
 def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:
-    """The rows with the smallest keys. Chats that open alike are not parted, if enough others differ."""
+    """The rows with the smallest keys. Chats with the same first message stay on one side if they can."""
     count = round(len(keys) * (HELD_OUT_SHARE if fraction is None else fraction))
     count = min(count, MAX_HELD_OUT) if fraction is None else max(count, int(fraction > 0))
     count = min(count, len(keys) - 1)
@@ -104,8 +103,9 @@ class _Writer:
             else:
                 self._keep(row)
         if len(self.keys) == before:
-            reasons = self.summary["reasons"].lines() or ["There are no rows."]
-            raise UserError("\n  ".join([f"No usable row in {', '.join(sources)}.", *reasons]))
+            reasons = self.summary["reasons"]
+            lacking = "usable rows" if reasons else "rows"
+            raise reasons.error(f"There are no {lacking} in {', '.join(sources)}.")
 
     def _keep(self, row: Tokenised) -> None:
         self.keys.append(row.key)

@@ -62,10 +62,8 @@ class Corpus:
         self._is_trained = ~held_out
         self.train, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
-        self._tokens, self._mask = (
-            _Column(folder / "tokens.bin", np.int32),
-            _Column(folder / "mask.bin", bool),
-        )
+        self._tokens = _Column(folder / "tokens.bin", np.int32)
+        self._mask = _Column(folder / "mask.bin", bool)
         self._numbers = _Column(folder / "numbers.bin", np.int64)
         if not (
             len(self.lengths) == len(held_out) == self._numbers.count == self.summary["samples"]
@@ -80,10 +78,8 @@ class Corpus:
         self._is_left_out = rows
         samples = np.repeat(rows, self.split.samples)
         self._is_trained &= ~samples
-        self.train, self.validation = (
-            self.train[~samples[self.train]],
-            self.validation[~samples[self.validation]],
-        )
+        self.train = self.train[~samples[self.train]]
+        self.validation = self.validation[~samples[self.validation]]
         self.fingerprint = hashlib.sha256(self.fingerprint.encode() + samples.tobytes()).hexdigest()[:16]
         self.summary |= {"copies": int(rows.sum()), "validation_samples": len(self.validation)}
 
@@ -130,7 +126,7 @@ def prepare(recipe: Recipe) -> Corpus:
     peer = find_peer_cache(recipe)
     if not peer or peer.read(0).final is not None:
         return _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
-    logger.warning("%s holds no final states, so there will be no validation.", peer.folder)
+    logger.warning("%s holds no final hidden states, so there will be no validation.", peer.folder)
     corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
     corpus.can_validate = False
     return corpus
@@ -155,6 +151,7 @@ def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
             "Every chat of data.train is also in data.validation, so none is left to train on. "
             "Remove data.validation to hold out a share of data.train."
         )
+    # If the copies are most of the training data, the held-out chats go instead.
     is_too_costly = not recipe.data.validation and copies.sum() > trained.sum() / 2
     corpus.leave_out(split.is_shared & split.is_held_out if is_too_costly else copies)
     return corpus
@@ -196,7 +193,7 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
 
 
 def _add_split(folder: Path, data: DataSection, tokeniser: RowTokeniser, peer: PeerCache | None) -> None:
-    """To a cache of the first release. One that is damaged is left as it is, to be built again."""
+    """Migrates a cache of the first release. One that is damaged is left as it is, to be built again."""
     try:
         table = recover_table(folder, peer.rows(data.max_rows) if peer else source_rows(data), tokeniser)
     except (*DAMAGE, UnusableRow):

@@ -37,11 +37,11 @@ class Stored:
     mask: Tensor
     aux: Tensor  # [rows, layers * width], still on disk where the format allows
     final: Tensor | None
-    scales: Tensor | None = None  # [rows, 1], which FP8 states are yet to be multiplied by
+    scales: Tensor | None = None  # [rows, 1], which FP8 hidden states are yet to be multiplied by
 
 
 class PeerCache(ABC):
-    is_normed = True  # the final state
+    is_normed = True  # whether the final hidden state has been through the target's norm
     aux_layers: list[int] | None = None  # where the cache records them
 
     def __init__(self, folder: Path, files: list[Path], count: int) -> None:
@@ -77,7 +77,9 @@ class PeerCache(ABC):
                 lacking = stored if stored.final is None else first
                 raise UserError(f"{lacking.place} lacks 'target_last_hidden_states', which others have.")
             if (stored.aux.shape[1:], stored.aux.dtype) != (first.aux.shape[1:], first.aux.dtype):
-                raise UserError(f"{stored.place} has states of another width or dtype than {first.place}.")
+                raise UserError(
+                    f"{stored.place} has hidden states of another width or dtype than {first.place}."
+                )
             row = {"input_ids": stored.tokens.tolist(), "loss_mask": stored.mask.tolist()}
             yield Row(str(stored.place), index + 1, row)
 
@@ -93,9 +95,8 @@ class SpecForge(PeerCache):
         else:
             aux, final = saved["hidden_states"], saved.get("target_last_hidden_states")
         final = None if final is None else final.flatten(0, -2)
-        return Stored(
-            path, saved["input_ids"].flatten(), saved["loss_mask"].flatten(), aux.flatten(0, -2), final
-        )
+        tokens, mask = saved["input_ids"].flatten(), saved["loss_mask"].flatten()
+        return Stored(path, tokens, mask, aux.flatten(0, -2), final)
 
 
 class Speculators(PeerCache):
@@ -105,13 +106,12 @@ class Speculators(PeerCache):
         from datasets import load_from_disk
 
         self.table = load_from_disk(str(folder)).with_format(None)
-        for column in sorted({"input_ids", "loss_mask"} - set(self.table.column_names)):
-            raise UserError(f"The dataset in {folder} lacks the column '{column}'.")
+        if missing := {"input_ids", "loss_mask"} - set(self.table.column_names):
+            raise UserError(f"The dataset in {folder} lacks the column '{min(missing)}'.")
         named = (folder / "hidden_states" / f"hs_{row}.safetensors" for row in range(len(self.table)))
         self.samples = [(row, path) for row, path in enumerate(named) if path.exists()]
-        super().__init__(
-            folder, [*(path for _, path in self.samples), *sorted(folder.glob("*.arrow"))], len(self.samples)
-        )
+        files = [path for _, path in self.samples] + sorted(folder.glob("*.arrow"))
+        super().__init__(folder, files, len(self.samples))
 
     def _read(self, index: int) -> Stored:
         number, path = self.samples[index]
@@ -129,43 +129,33 @@ class DeepSpec(PeerCache):
     RECORD = np.dtype([("id", "<u8"), ("shard", "<u4"), ("rows", "<u4"), ("offsets", "<u8", 5)])
 
     def __init__(self, folder: Path) -> None:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        for key in sorted({"version", "num_samples", "hidden_size", "target_layer_ids"} - manifest.keys()):
-            raise UserError(f"{folder / 'manifest.json'} lacks '{key}'.")
+        path, index_path = folder / "manifest.json", folder / "samples.idx"
+        manifest = json.loads(path.read_bytes())
+        if missing := {"version", "num_samples", "hidden_size", "target_layer_ids"} - manifest.keys():
+            raise UserError(f"{path} lacks '{min(missing)}'.")
         if manifest["version"] != self.VERSION:
-            raise UserError(
-                f"{folder / 'manifest.json'} has version {manifest['version']}, not {self.VERSION}."
-            )
-        self.hidden_size, self.index = (
-            manifest["hidden_size"],
-            np.fromfile(folder / "samples.idx", self.RECORD),
-        )
+            raise UserError(f"{path} has version {manifest['version']}, not {self.VERSION}.")
+        self.index = np.fromfile(index_path, self.RECORD)
         if len(self.index) != manifest["num_samples"]:
-            raise UserError(
-                f"{folder / 'samples.idx'} lists {len(self.index)} of {manifest['num_samples']} samples."
-            )
-        self.aux_layers = [layer + 1 for layer in manifest["target_layer_ids"]]
-        self._layers, self._map = len(self.aux_layers), lru_cache(256)(_map_file)
-        super().__init__(
-            folder, [folder / "samples.idx", *sorted(folder.glob("shard-*.bin"))], len(self.index)
-        )
+            raise UserError(f"{index_path} lists {len(self.index)} of {manifest['num_samples']} samples.")
+        self.aux_layers: list[int] = [layer + 1 for layer in manifest["target_layer_ids"]]
+        self.hidden_size = manifest["hidden_size"]
+        self._map = lru_cache(256)(_map_file)
+        super().__init__(folder, [index_path, *sorted(folder.glob("shard-*.bin"))], len(self.index))
 
     def _place(self, index: int) -> Path:
         return self.folder / f"shard-{self.index[index]['shard']:05d}.bin"
 
     def _read(self, index: int) -> Stored:
-        path, (_, _, rows, offsets) = self._place(index), self.index[index].item()
+        path = self._place(index)
+        _, _, rows, offsets = self.index[index].item()
 
         def field(number: int, dtype: torch.dtype, width: int = 1) -> Tensor:
-            values = torch.frombuffer(
-                self._map(path), dtype=dtype, count=rows * width, offset=int(offsets[number])
-            )
-            return values.view(rows, width)
+            data, offset = self._map(path), int(offsets[number])
+            return torch.frombuffer(data, dtype=dtype, count=rows * width, offset=offset).view(rows, width)
 
-        aux, final = (
-            field(3, torch.bfloat16, self._layers * self.hidden_size),
-            field(4, torch.bfloat16, self.hidden_size),
-        )
+        aux = field(3, torch.bfloat16, len(self.aux_layers) * self.hidden_size)
+        final = field(4, torch.bfloat16, self.hidden_size)
         return Stored(path, field(0, torch.int32)[:, 0], field(2, torch.uint8)[:, 0], aux, final)
 
 

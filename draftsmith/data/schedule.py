@@ -2,6 +2,7 @@
 so the position in the data is the step number, on any number of ranks."""
 
 import heapq
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -32,11 +33,12 @@ class Schedule:
 
     def _cut_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         order = np.random.default_rng([self.seed, epoch]).permutation(self.samples)
-        ends, steps = self.lengths[order].astype(np.int64, copy=False), np.arange(self.steps_per_epoch + 1)
-        np.cumsum(ends, out=ends)
+        totals = self.lengths[order].astype(np.int64, copy=False)
+        np.cumsum(totals, out=totals)
+        steps = np.arange(self.steps_per_epoch + 1)
         cuts = steps * self.tokens / self.steps_per_epoch
-        edges = np.searchsorted(ends[:-1], cuts)
-        edges += ends[edges] - self.lengths[order[edges]] / 2 < cuts  # a cut sample goes where its middle is
+        edges = np.searchsorted(totals[:-1], cuts)
+        edges += totals[edges] - self.lengths[order[edges]] / 2 < cuts  # a cut sample goes by its middle
         # A sample longer than a step would leave a step empty: make the edges rise strictly.
         spare = np.maximum.accumulate(edges - steps).clip(max=len(order) - self.steps_per_epoch)
         return order, spare + steps
@@ -57,7 +59,7 @@ def into_packs(samples: list[int], lengths: np.ndarray, pack_tokens: int) -> lis
     """Few packs of even size within the limit. A longer sample goes alone."""
     alone = [[sample] for sample in samples if lengths[sample] > pack_tokens]
     rest = np.array([sample for sample in samples if lengths[sample] <= pack_tokens], dtype=np.int64)
-    count = -(-int(lengths[rest].sum()) // pack_tokens)
+    count = math.ceil(lengths[rest].sum() / pack_tokens)
     while True:
         packs = share_out(rest, lengths, count)
         if all(lengths[pack].sum() <= pack_tokens for pack in packs):

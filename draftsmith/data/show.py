@@ -1,6 +1,7 @@
 """What `prepare` prints."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from rich.console import Console
@@ -9,43 +10,48 @@ from rich.text import Text
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.unusable import Reasons
 from draftsmith.errors import printable
+from draftsmith.wording import count
 
 
 def print_summary(corpus: Corpus) -> None:
     summary = corpus.summary
     lines = [
-        f"{summary['samples']:,} samples ({len(corpus.validation):,} for validation) "
-        f"from {summary['rows'] - summary['dropped']:,} of {summary['rows']:,} rows: "
+        f"{count(summary['samples'], 'sample')} ({len(corpus.validation):,} for validation) "
+        f"from {summary['rows'] - summary['dropped']:,} of {count(summary['rows'], 'row')}: "
         f"{summary['tokens']:,} tokens, {summary['supervised_tokens']:,} supervised."
     ]
-    if summary["cut"]:
-        lines.append(f"Rows cut at data.max_length: {summary['cut']:,}.")
-    if summary["without_tool_calls"]:
-        lines.append(
-            f"Rows whose tool calls the chat template leaves out: {summary['without_tool_calls']:,}."
-        )
-    if summary["dropped"]:
-        lines.append(f"Rows dropped: {summary['dropped']:,}, all listed in {summary['dropped_file']}")
+    if cut := summary["cut"]:
+        lines.append(f"{count(cut, 'row was', 'rows were')} cut at data.max_length.")
+    if calling := summary["without_tool_calls"]:
+        lines.append(f"The chat template leaves out the tool calls of {count(calling, 'row')}.")
+    if dropped := summary["dropped"]:
+        lines.append(f"{count(dropped, 'row was', 'rows were')} dropped. See {summary['dropped_file']}")
     Console(soft_wrap=True).print(Text(printable("\n".join(lines + describe_dropped(summary)))))
 
 
 def describe_dropped(summary: dict) -> list[str]:
-    lines = [printable(f"  {line}") for line in Reasons(summary["reasons"]).lines()]
-    if summary["copies"]:
-        lines.append(f"Rows left out so that no held-out chat is trained on: {summary['copies']:,}.")
+    lines = [printable(line) for line in Reasons(summary["reasons"]).lines()]
+    if copies := summary["copies"]:
+        lines.append(f"{count(copies, 'row was', 'rows were')} left out, so no held-out chat is trained on.")
     return lines
 
 
-def print_samples(corpus: Corpus, tokenizer: Any, count: int) -> None:
-    """Samples spread evenly over the corpus. Supervised tokens are green, and within ⟦ ⟧."""
+def print_samples(corpus: Corpus, tokenizer: Any, wanted: int) -> None:
+    """Samples spread evenly over the corpus, with their supervised tokens marked."""
     console = Console(soft_wrap=True)
     total = len(corpus.lengths)
-    count = min(count, total)
-    for index in (step * total // count for step in range(count)):
+    shown = min(wanted, total)
+    for index in (step * total // shown for step in range(shown)):
         tokens, mask = corpus.tokens(index), corpus.mask(index)
-        text = Text()
-        text.append(f"\nSample {index}: {len(tokens):,} tokens, {mask.sum():,} ⟦supervised⟧\n", "bold")
-        for is_supervised, run in itertools.groupby(zip(mask, tokens, strict=True), lambda pair: pair[0]):
-            piece = printable(tokenizer.decode([int(token) for _, token in run]))
-            text.append(f"⟦{piece}⟧" if is_supervised else piece, "green" if is_supervised else None)
-        console.print(text)
+        spans = itertools.groupby(range(len(tokens)), mask.item)
+        pieces = [(tokenizer.decode(tokens[list(span)].tolist()), is_marked) for is_marked, span in spans]
+        console.print(Text(f"\nSample {index}: {len(tokens):,} tokens, {mask.sum():,} ⟦supervised⟧", "bold"))
+        console.print(bracketed(pieces))
+
+
+def bracketed(pieces: Iterable[tuple[str, bool]]) -> Text:
+    """The marked pieces are green, and within ⟦ ⟧."""
+    text = Text()
+    for piece, is_marked in pieces:
+        text.append(printable(f"⟦{piece}⟧" if is_marked else piece), "green" if is_marked else None)
+    return text

@@ -54,7 +54,7 @@ def source_rows(data: DataSection) -> Iterator[Row]:
 
 
 def write_split(folder: Path, table: RowTable, rows: Iterable[Row] | None) -> None:
-    """Reads `rows` as far as the last held-out one. They are None where none can be a chat."""
+    """Reads `rows` as far as the last held-out one. `rows` is None for data that holds no chats."""
     samples, whole_keys = np.asarray(table.samples), table.whole_keys()
     is_held_out = (samples > 0) & np.fromfile(folder / "held_out.bin", bool)[np.cumsum(samples) - 1]
     with replacing(folder / CHATS) as partial, partial.open("w", encoding="utf-8") as file:
@@ -74,10 +74,12 @@ def write_split(folder: Path, table: RowTable, rows: Iterable[Row] | None) -> No
 def recover_table(folder: Path, rows: Iterable[Row], tokeniser: RowTokeniser) -> RowTable:
     """For a cache that has tokens but no split, as the first release wrote them.
 
-    Such a cache knows each sample's row only by its number, which files share. So the rows whose count of
-    samples that leaves in doubt are tokenised, and no others.
+    Such a cache knows each sample's row only by its number, which files share. Only the rows whose
+    number of samples is then in doubt are tokenised again.
     """
-    numbers, table, done = np.fromfile(folder / "numbers.bin", np.int64), RowTable(), 0
+    numbers = np.fromfile(folder / "numbers.bin", np.int64)
+    table = RowTable()
+    done = 0
     with (folder / "dropped.jsonl").open(encoding="utf-8") as file:
         dropped = {int(json.loads(line)["place"].rpartition(":")[2]) for line in file}
     for row in rows:

@@ -86,7 +86,7 @@ class ChatTemplate:
                 answer_text = self.renderer.answer(text, messages[: turn + 1], chat.tools)
                 answer = self._encode_after(text, prompt, answer_text, pieces)
 
-            extends = samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
+            extends = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
             mask = samples.pop().mask if extends else []
             mask += [False] * (len(prompt) - len(mask)) + [True] * len(answer)
             samples.append(Sample(prompt + answer, mask))
@@ -102,7 +102,7 @@ class ChatTemplate:
         joined = self._encode(text + answer, pieces)
         if joined[: len(prompt)] == prompt:
             return joined[len(prompt) :]
-        # A token spans the seam. A server's prompt is fixed before the answer starts, so split it.
+        # A token spans the boundary. A server's prompt is fixed before the answer starts, so split it.
         after_newline, newline = self._encode_whole("\n" + answer), self._encode_whole("\n")
         if after_newline[: len(newline)] == newline:
             return after_newline[len(newline) :]
@@ -152,10 +152,10 @@ def load_template(
 ) -> ChatTemplate:
     whole = target_config(target)
     configs = (whole, whole.get_text_config(decoder=True))
-    ends: list = [getattr(config, "eos_token_id", None) for config in configs]
+    eos_ids: list = [getattr(config, "eos_token_id", None) for config in configs]
     with suppress(OSError):  # not every model has a generation config
-        ends.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
-    stop_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+        eos_ids.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
+    stop_ids = [token for ids in eos_ids for token in (ids if isinstance(ids, list) else [ids])]
     template = ChatTemplate(load_tokenizer(target), template_file, options, stop_ids)
     for name in options or ():
         if not re.search(rf"\b{re.escape(str(name))}\b", str(template.renderer.source)):

@@ -37,7 +37,7 @@ class Tokenised:
     source: str
     number: int
     samples: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # int32 tokens, bool mask
-    key: int = 0  # a hash of the row's opening, which decides its side of the split
+    key: int = 0  # a hash of the row's first message, which decides its side of the split
     turn_keys: list[int] = field(default_factory=list)  # by which its copies are found
     is_cut: bool = False
     loses_calls: bool = False
@@ -84,7 +84,7 @@ class RowTokeniser:
                 "token ids outside the target's vocabulary", f"it has {self.vocab_size} entries"
             )
         mask = bytes(sample.mask[:limit]).rstrip(b"\0")
-        # A draft starts from one supervised token, with a target state before it, and predicts the next.
+        # A draft starts from one supervised token, with a hidden state before it, and predicts the next.
         if b"\1\1" not in mask[1:]:
             return None
         return np.array(sample.tokens[: len(mask)], np.int32), np.frombuffer(mask, bool)

@@ -12,8 +12,8 @@ from draftsmith.data.template import ChatTemplate
 from draftsmith.evaluate.decode import Decoded
 
 MAX_CATEGORIES = 20
-LONGEST_NAME = 80
-SHORTEST_CONTEXT = 128  # the end of the first range; each later one doubles
+MAX_NAME_CHARACTERS = 80
+FIRST_RANGE = 128  # of context lengths; each later range ends at twice the one before
 LONG_CONTEXT, MIN_ROUNDS, MIN_KEPT_SHARE = 1024, 50, 0.75
 SAMPLE_TOKENS, SAMPLE_PROMPT_CHARACTERS = 256, 600
 
@@ -40,7 +40,7 @@ def by_category(trials: Sequence[Trial]) -> list[Group]:
         accepted[trial.category] += trial.speculative.accepted
     names = sorted((name for name in accepted if accepted[name]), key=lambda name: -len(accepted[name]))
     shown = len(names) if len(names) <= MAX_CATEGORIES else MAX_CATEGORIES - 1
-    groups = [_group(_cut(name, LONGEST_NAME), accepted[name]) for name in names[:shown]]
+    groups = [_group(_cut(name, MAX_NAME_CHARACTERS), accepted[name]) for name in names[:shown]]
     groups.sort(key=lambda group: -group["acceptance_length"])
     if rest := names[shown:]:
         groups.append(_group(f"({len(rest):,} others)", [count for name in rest for count in accepted[name]]))
@@ -53,11 +53,10 @@ def by_context(trials: Sequence[Trial]) -> list[Group]:
     for trial in trials:
         context = len(trial.prompt) + 1
         for count in trial.speculative.accepted:
-            accepted[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(count)
+            accepted[max(FIRST_RANGE, 1 << (context - 1).bit_length())].append(count)
             context += count + 1
-    names = {end: f"{end // 2 + 1:,} to {end:,}" for end in accepted} | {
-        SHORTEST_CONTEXT: f"up to {SHORTEST_CONTEXT}"
-    }
+    names = {end: f"{end // 2 + 1:,} to {end:,}" for end in accepted}
+    names[FIRST_RANGE] = f"up to {FIRST_RANGE}"
     return [_group(names[end], accepted[end]) | {"up_to": end} for end in sorted(accepted)]
 
 
@@ -85,10 +84,11 @@ def sample_answer(
         [trial for trial in trials if trial.speculative.accepted] or trials,
         key=lambda trial: abs(1 + fmean(trial.speculative.accepted or [0]) - acceptance_length),
     )
-    tokens = [token for token in trial.speculative.tokens if token not in template.stop_ids]  # only the last
+    tokens = [token for token in trial.speculative.tokens if token not in template.stop_ids]
+    # The first token and the last of each round are the target's own.
     drafted = [False, *(s < count for count in trial.speculative.accepted for s in range(count + 1))]
     text, marks = mark_characters(template.tokenizer, tokens[:SAMPLE_TOKENS], drafted)
-    ellipsis = "…" * (len(tokens) > SAMPLE_TOKENS)
+    ellipsis = "…" if len(tokens) > SAMPLE_TOKENS else ""
     return {
         "prompt": _cut(trial.question, SAMPLE_PROMPT_CHARACTERS),
         "answer": text + ellipsis,
@@ -115,9 +115,8 @@ def mark_characters(tokenizer: Any, tokens: list[int], drafted: Iterable[bool]) 
                 marks[index] = False
         start = end
     for cluster in regex.finditer(r"\X", text):  # a letter stays with its accents, and an emoji whole
-        marks[cluster.start() : cluster.end()] = [all(marks[cluster.start() : cluster.end()])] * len(
-            cluster[0]
-        )
+        span = slice(*cluster.span())
+        marks[span] = [all(marks[span])] * len(cluster[0])
     return text, marks
 
 

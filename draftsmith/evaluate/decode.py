@@ -34,7 +34,7 @@ class Decoded:
 
 
 class Verifier:
-    """Draws a round's drafts, remembers what they were drawn from, and judges them."""
+    """Draws a round's draft tokens, remembers what they were drawn from, and judges them."""
 
     def __init__(self, sampling: Sampling, sample_drafts: bool, generator: torch.Generator) -> None:
         self.sampling, self.generator = sampling, generator
@@ -50,23 +50,23 @@ class Verifier:
         self.drawn_from.append(self.sampling.probabilities(logits))
         return sample(self.drawn_from[-1], self._uniform())
 
-    def verify(self, logits: Tensor, drafts: Tensor) -> Tensor:
-        """The accepted drafts, then one token of the target's. Row s of `logits` judges draft s."""
-        drawn_from, self.drawn_from = self.drawn_from[: len(drafts)], []
+    def verify(self, logits: Tensor, proposed: Tensor) -> Tensor:
+        """The accepted draft tokens, then one token of the target's. Row s of `logits` judges token s."""
+        drawn_from, self.drawn_from = self.drawn_from[: len(proposed)], []
         if self.sampling.is_greedy:
             best = argmax(logits)
-            return best[: int((best[:-1] == drafts).cumprod(0).sum()) + 1]
-        rows = torch.arange(len(drafts), device=drafts.device)
+            return best[: int((best[:-1] == proposed).cumprod(0).sum()) + 1]
+        rows = torch.arange(len(proposed), device=proposed.device)
         p = self.sampling.probabilities(logits)
         q = torch.zeros_like(p)  # the last row stays zero, so that its residual is p
         if drawn_from:
             q[:-1] = torch.stack(drawn_from)
         else:
-            q[rows, drafts] = 1
-        count = int((self._uniform(len(drafts)) * q[rows, drafts] < p[rows, drafts]).cumprod(0).sum())
+            q[rows, proposed] = 1
+        count = int((self._uniform(len(proposed)) * q[rows, proposed] < p[rows, proposed]).cumprod(0).sum())
         residual = (p[count] - q[count]).clamp_min(0)
         extra = sample(torch.where(residual.any(), residual, p[count]), self._uniform())
-        return torch.cat([drafts[:count], extra[None]])
+        return torch.cat([proposed[:count], extra[None]])
 
 
 @torch.no_grad()
@@ -88,9 +88,9 @@ def decode(
     aux_layers = draft.config.aux_layers if draft is not None else ()
     cache, context = target.new_cache(), None
     tokens = torch.tensor(prompt, device=target.device)
-    drafts = tokens[:0]
+    proposed = tokens[:0]
     aux, final = target.run(tokens[None], aux_layers, cache=cache)
-    decided = verifier.verify(target.logits(final[0, -1:]), drafts)
+    decided = verifier.verify(target.logits(final[0, -1:]), proposed)
     following = torch.cat([tokens[1:], decided])  # the token after each row that the draft has yet to see
     length = len(prompt)  # of the cache; the last decided token sits at this position, not yet run
     result = Decoded([])
@@ -101,16 +101,16 @@ def decode(
                 return result
         if draft is not None:
             context = draft.extend(context, aux[0, : len(following)], following)
-            drafts = draft.propose(context, decided[-1], verifier.draw, min_confidence)
-            drafts = drafts[: target.max_positions - length - 1]
-        tokens = torch.cat([decided[-1:], drafts])[None]
-        states = cache.save_states() if len(drafts) else {}
+            proposed = draft.propose(context, decided[-1], verifier.draw, min_confidence)
+            proposed = proposed[: target.max_positions - length - 1]
+        tokens = torch.cat([decided[-1:], proposed])[None]
+        states = cache.save_states() if len(proposed) else {}
         aux, final = target.run(tokens, aux_layers, cache=cache, position_ids=_positions(tokens, length))
-        following = decided = verifier.verify(target.logits(final[0]), drafts)
+        following = decided = verifier.verify(target.logits(final[0]), proposed)
         result.target_passes += 1
-        result.drafted.append(len(drafts))
+        result.drafted.append(len(proposed))
         result.accepted.append(len(decided) - 1)
-        if len(decided) <= len(drafts):
+        if len(decided) <= len(proposed):
             cache.rewind(length if states else length + len(decided), states)
             if states:  # a recurrent state cannot drop the rejected tokens, so the kept ones run again
                 kept = tokens[:, : len(decided)]

@@ -1,6 +1,5 @@
 """Measure a draft: how much of it the target accepts, and how much time that saves."""
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,13 +8,13 @@ import torch
 from pydantic import NonNegativeInt
 from rich.console import Console
 from rich.progress import track
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from draftsmith.data.rows import UnusableRow
+from draftsmith.data.show import bracketed
 from draftsmith.data.template import ChatTemplate
-from draftsmith.data.unusable import Reasons
-from draftsmith.errors import UserError, printable
+from draftsmith.data.unusable import Reasons, UnusableRow
+from draftsmith.errors import printable
 from draftsmith.evaluate import breakdown
 from draftsmith.evaluate.breakdown import Trial
 from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
@@ -26,17 +25,16 @@ from draftsmith.regenerate.conversation import Conversation, outline
 from draftsmith.report.page import pieces
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling
+from draftsmith.wording import count
 
 WARM_UP_TOKENS = 8
-
-logger = logging.getLogger(__name__)
 
 
 class EvalOptions(AnswerOptions):
     sample_drafts: bool = False
-    """Sample the drafts too. Off, they are the draft's most likely tokens, as in vLLM by default."""
+    """Sample the draft tokens too. Otherwise they are the most likely ones, as in vLLM by default."""
     min_confidence: Fraction = 0.0
-    """DSpark: end a round's drafts before the first with less confidence."""
+    """DSpark: end a round's draft tokens before the first with less confidence."""
     baseline: bool = True
     """Also decode without the draft, to measure the speed-up."""
     seed: NonNegativeInt = 0
@@ -71,12 +69,14 @@ def run_trials(
 ) -> Iterator[Trial]:
     """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
 
-    def timed(proposer: Proposer | None, prompt: list[int], limit: int, seed: int) -> tuple[Decoded, float]:
+    def timed(proposer: Proposer | None, prompt: list[int], limit: int) -> tuple[Decoded, float]:
         start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up
-        result = decode_prompt(target, proposer, prompt, limit, template.stop_ids, options, seed)
+        result = decode_prompt(target, proposer, prompt, limit, template.stop_ids, options, answers)
         return result, time.perf_counter() - start
 
-    count, skipped, console = 0, Reasons(), Console(stderr=True)
+    answers = 0
+    skipped = Reasons()
+    console = Console(stderr=True)
     shown = track(prompts, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
     for number, chat in enumerate(shown, 1):
         conversation = Conversation(
@@ -88,33 +88,34 @@ def run_trials(
             except UnusableRow as error:
                 skipped.add(f"prompt {number}", error)
                 break
-            proposers = [draft, None] if options.baseline else [draft]
-            if options.baseline and count == 0:
-                for proposer in proposers:
-                    timed(proposer, turn.prompt, WARM_UP_TOKENS, count)
+            if options.baseline and not answers:  # warm up
+                timed(draft, turn.prompt, WARM_UP_TOKENS)
+                timed(None, turn.prompt, WARM_UP_TOKENS)
             # Whichever goes first pays for any kernel built for this prompt's length, so they take turns.
-            order = proposers[:: -1 if count % 2 else 1]
-            runs = {p is draft: timed(p, turn.prompt, turn.max_new_tokens, count) for p in order}
-            conversation.add_answer(runs[True][0].tokens)
-            count += 1
+            plain: tuple[Decoded | None, float] = None, 0.0
+            if options.baseline and answers % 2 == 1:
+                plain = timed(None, turn.prompt, turn.max_new_tokens)
+            speculative, seconds = timed(draft, turn.prompt, turn.max_new_tokens)
+            if options.baseline and answers % 2 == 0:
+                plain = timed(None, turn.prompt, turn.max_new_tokens)
+            conversation.add_answer(speculative.tokens)
+            answers += 1
             question = conversation.messages[-2]["content"]
-            (speculative, seconds), (plain, plain_seconds) = runs[True], runs.get(False, (None, 0.0))
-            yield Trial(turn.prompt, speculative, seconds, plain, plain_seconds, chat.category, question)
-    if not count:
-        raise UserError("\n  ".join(["None of the prompts can be answered.", *skipped.lines()]))
-    for line in skipped.lines():
-        logger.warning("Skipped %s", line)
+            yield Trial(turn.prompt, speculative, seconds, *plain, chat.category, question)
+    if not answers:
+        raise skipped.error("None of the prompts can be answered.", "prompt")
+    skipped.warn("prompt", "could not be answered")
 
 
 def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict[str, Any]:
-    accepted = [count for trial in trials for count in trial.speculative.accepted]
+    accepted = [length for trial in trials for length in trial.speculative.accepted]
     rounds = max(len(accepted), 1)
     tokens = sum(len(trial.speculative.tokens) for trial in trials)
     by_context = breakdown.by_context(trials)
     result = {
         "acceptance_length": 1 + sum(accepted) / rounds,
         # The share of all rounds that got this far, as vLLM reports it.
-        "acceptance_per_position": [sum(count > s for count in accepted) / rounds for s in range(depth)],
+        "acceptance_per_position": [sum(length > at for length in accepted) / rounds for at in range(depth)],
         "acceptance_by_category": breakdown.by_category(trials),
         "acceptance_by_context": by_context,
         "longest_context": max(len(trial.prompt) + len(trial.speculative.tokens) for trial in trials),
@@ -131,35 +132,38 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
     if pairs := [(trial.speculative.tokens, trial.plain.tokens) for trial in trials if trial.plain]:
         plain_rate = sum(len(plain) for _, plain in pairs) / sum(trial.plain_seconds for trial in trials)
         result["baseline_tokens_per_s"] = plain_rate
-        result["speedup"] = tokens / sum(trial.seconds for trial in trials) / plain_rate
+        result["speedup"] = result["tokens_per_s"] / plain_rate
         if Sampling.of(options).is_greedy:
             result["identical"] = sum(ours == plain for ours, plain in pairs)
     return result
 
 
 def print_result(result: dict[str, Any]) -> None:
-    rows = {
-        "Acceptance length": f"{result['acceptance_length']:.2f} tokens a round, the target's own included",
-        "Accepted by position": " ".join(f"{share:.0%}" for share in result["acceptance_per_position"]),
-        "Tokens": f"{result['tokens']:,} in {result['answers']:,} answers",
-        "Target passes": f"{result['target_passes']:,}",
-        "Tokens/s": f"{result['tokens_per_s']:.1f}",
-    }
+    answers = count(result["answers"], "answer")
+    length = f"{result['acceptance_length']:.2f} tokens a round, the target's own included"
+    by_position = " ".join(f"{share:.0%}" for share in result["acceptance_per_position"])
+    table = Table(show_header=False, box=None)
+    table.add_row("Acceptance length", length)
+    table.add_row("Accepted by position", by_position)
+    table.add_row("Generated", f"{count(result['tokens'], 'token')} in {answers}")
+    table.add_row("Target passes", f"{result['target_passes']:,}")
+    table.add_row("Tokens/s", f"{result['tokens_per_s']:.1f}")
     if "speedup" in result:
         slower = " (slower)" if result["speedup"] < 1 else ""
-        rows["Tokens/s, no draft"] = f"{result['baseline_tokens_per_s']:.1f}"
-        rows["Speed-up"] = f"{result['speedup']:.2f}x{slower}"
+        table.add_row("Tokens/s, no draft", f"{result['baseline_tokens_per_s']:.1f}")
+        table.add_row("Speed-up", f"{result['speedup']:.2f}x{slower}")
     if "identical" in result:
-        rows["Same text as the target"] = f"{result['identical']} of {result['answers']} answers"
-    table = Table(show_header=False, box=None)
-    for name, value in rows.items():
-        table.add_row(name, value)
+        table.add_row("Same text as the target", f"{result['identical']} of {answers}")
     console = Console(highlight=False)
     console.print(table)
     for title, key in (("Category", "acceptance_by_category"), ("Context tokens", "acceptance_by_context")):
         console.print("", _groups_table(title, result[key]))
     if sample := result.get("sample"):
-        console.print("\nA typical answer, with accepted drafts in ⟦brackets⟧:", _marked(sample), sep="\n")
+        console.print(
+            "\nA typical answer, with accepted draft tokens in ⟦brackets⟧:",
+            bracketed(pieces(sample)),
+            sep="\n",
+        )
     if result.get("identical", result["answers"]) < result["answers"]:
         console.print(
             "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."
@@ -169,18 +173,10 @@ def print_result(result: dict[str, Any]) -> None:
 
 
 def _groups_table(title: str, groups: list[breakdown.Group]) -> Table:
-    table = Table(
-        title, Column("Acceptance length", justify="right"), Column("Rounds", justify="right"), box=None
-    )
+    table = Table(title, box=None)
+    table.add_column("Acceptance length", justify="right")
+    table.add_column("Rounds", justify="right")
     for group in groups:
-        table.add_row(
-            Text(printable(group["name"])), f"{group['acceptance_length']:.2f}", f"{group['rounds']:,}"
-        )
+        name = Text(printable(group["name"]))
+        table.add_row(name, f"{group['acceptance_length']:.2f}", f"{group['rounds']:,}")
     return table
-
-
-def _marked(sample: dict[str, str]) -> Text:
-    text = Text()
-    for piece, is_accepted in pieces(sample):
-        text.append(printable(f"⟦{piece}⟧" if is_accepted else piece), "green" if is_accepted else None)
-    return text

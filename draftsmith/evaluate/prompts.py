@@ -1,17 +1,13 @@
 """Prompts to evaluate on, from any file that training could read."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftsmith.data.rows import Chat, UnusableRow
+from draftsmith.data.rows import Chat
 from draftsmith.data.sources import Row, read_rows
-from draftsmith.data.unusable import Reasons
-from draftsmith.errors import UserError
+from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.regenerate.conversation import parse_chat
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,9 +27,8 @@ def read_prompts(sources: list[str], limit: int | None = None) -> list[Prompt]:
         except UnusableRow as error:
             skipped.add(f"{row.source}:{row.number}", error)
     if not found:
-        raise UserError("\n  ".join([f"No prompt was found in {', '.join(sources)}.", *skipped.lines()]))
-    for line in skipped.lines():
-        logger.warning("Skipped %s", line)
+        raise skipped.error(f"No prompt was found in {', '.join(sources)}.")
+    skipped.warn()
     names = _short_names({source for _, _, source in found})
     return [Prompt(**vars(chat), category=category or names[source]) for chat, category, source in found]
 

@@ -50,7 +50,7 @@ class TargetSection(Section):
     model: Annotated[str, AfterValidator(os.path.expanduser)]
     """Hub id or folder of the model to speed up."""
     dtype: Dtype = "auto"
-    """`auto` is the checkpoint's own, or float32 on a processor without 16-bit instructions."""
+    """`auto` is the checkpoint's own, or float32 on a CPU without 16-bit instructions."""
     trust_remote_code: bool = False
     """Run code that ships with the checkpoint, and Hub kernels that its quantised weights need."""
 
@@ -63,13 +63,13 @@ class DraftSection(Section):
     init_from: str | None = None
     """Hub id or folder of a draft to start from."""
     aux_layers: list[PositiveInt] | None = Field(None, min_length=1)
-    """Target states to read. Number b is the state entering layer b, counted from 0."""
+    """The target's hidden states to read. Number b is the input of layer b, counted from 0."""
     vocab_size: PositiveInt | None = None
     """Keep only this many of the most frequent tokens in the draft's head."""
     train_head: bool = False
     """Train the draft's head. Otherwise it stays the target's, or that of `init_from`."""
     depth: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Tokens drafted per round: Eagle3's unroll steps, or a block's predicting slots."""
+    """Draft tokens per round: Eagle3's unroll steps, or a block's predicting slots."""
     layers: PositiveInt | None = None
     """Decoder layers."""
     intermediate_size: PositiveInt | None = None
@@ -83,9 +83,9 @@ class DraftSection(Section):
     sliding_window: PositiveInt | list[PositiveInt | None] | None = None
     """Attention window of every layer, or a list with one per layer (null for full attention)."""
     fc_norm: bool | None = None
-    """Eagle3: normalise each target state before joining them."""
+    """Eagle3: normalise each of the target's hidden states before joining them."""
     norm_output: bool | None = None
-    """Eagle3: carry the normalised state from step to step."""
+    """Eagle3: carry the normalised hidden state from step to step."""
     sample_from_anchor: bool | None = None
     """Block drafts: the anchor's slot predicts a token too."""
     mask_token_id: NonNegativeInt | None = None
@@ -95,7 +95,7 @@ class DraftSection(Section):
     markov_head_type: Literal["vanilla", "gated", "rnn"] | None = None
     """DSpark: kind of Markov head."""
     confidence_head: bool | None = None
-    """DSpark: learn the chance that each drafted token is accepted."""
+    """DSpark: learn the chance that each draft token is accepted."""
 
 
 class DataSection(Section):
@@ -131,7 +131,7 @@ class RegenerateSection(Section):
     top_k: PositiveInt | None = None
     """Sample from this many tokens at most."""
     batch_size: PositiveInt = 128
-    """Most answers to generate at once, on each GPU or server."""
+    """Concurrency: the most answers in progress on each GPU or server."""
     urls: Sources = []
     """OpenAI-compatible servers that answer for the target, such as `http://127.0.0.1:8000/v1`."""
     served_model: str | None = None
@@ -168,7 +168,7 @@ class EngineSection(Section):
     rdma_devices: str = ""
     """Such as `mlx5_0,mlx5_1`. Unset: the active ones of one link layer that `NCCL_IB_HCA` allows."""
     segment_gib: PositiveFloat | None = None
-    """Host memory in which a trainer receives states. Unset: enough for its prefetch window."""
+    """Host memory in which a trainer receives hidden states. Unset: enough for its prefetch window."""
     timeout: PositiveFloat = 1800
     """Seconds that an engine may take to start, or to answer."""
 
@@ -177,11 +177,11 @@ class CacheSection(Section):
     dir: UserPath | None = None
     """Where `capture` writes and the `cache` backend reads. Unset: `features/` in the run directory."""
     fp8: bool = False
-    """Store states as scaled 8-bit floats, in `capture` and in the two tiers below."""
+    """Store hidden states as scaled 8-bit floats, in `capture` and in the two tiers below."""
     gpudirect: bool = False
     """Read the cache straight into GPU memory, with GPUDirect Storage."""
     memory_gib: NonNegativeFloat = 0
-    """Online runs: host memory per node that keeps states for later epochs."""
+    """Online runs: host memory per node that keeps hidden states for later epochs."""
     disk_gib: NonNegativeFloat = 0
     """Online runs: space in `dir`, per node, for what does not fit in memory."""
 
@@ -207,7 +207,8 @@ class TrainSection(Section):
     max_steps: NonNegativeInt | None = None
     """Train for exactly this many steps, in place of `epochs`. An override of either one replaces both."""
     tokens_per_step: PositiveInt | None = None
-    """Tokens in an optimiser step, over all GPUs. Unset: 2,048 to 65,536, by the size of the data."""
+    """The batch size, in tokens per optimiser step over all GPUs. Gradients accumulate to reach it.
+    Unset: 2,048 to 65,536, by the size of the data."""
     anchors: PositiveInt | None = None
     """Most draft rounds trained per sample and epoch. Unset: all for Eagle3, 512 for block drafts."""
     optimizer: Literal["adamw", "muon"] = "muon"
@@ -225,8 +226,8 @@ class TrainSection(Section):
     seed: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
     """Fixes the first weights, the order of samples and the anchors."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """`auto` is bf16 with fp32 master weights, or fp32 on a processor without bf16 instructions.
-    `fp8` is bf16 with FP8 products in the layers and the head."""
+    """`auto` is bf16 with fp32 master weights, or fp32 on a CPU without bf16 instructions.
+    `fp8` is bf16 with FP8 matmuls in the layers and the head."""
     attention: Literal["flex", "flash"] = "flex"
     """The draft's kernel on a GPU. `flash` serves Eagle3 with all its anchors, and `flex` all else."""
     compile: Literal["auto"] | bool = "auto"
@@ -234,12 +235,12 @@ class TrainSection(Section):
     use_planner: bool = True
     """Estimate memory and disk first, choose sizes that fit, and refuse a run that cannot."""
     pack_tokens: PositiveInt = 8192
-    """Tokens that go through the target at once. A longer sample goes alone. Affects memory only.
+    """The micro-batch size, in tokens on one GPU. A longer sample goes alone. Affects memory only.
     Unless given, it is lowered if a GPU needs that, as are the next two."""
     tile_rows: PositiveInt | None = None
-    """Drafted positions that go through the layers at once. Affects memory and speed only."""
+    """Draft positions that go through the layers at once. Affects memory and speed only."""
     chunk_rows: PositiveInt | None = None
-    """Drafted positions that go through the head at once. Affects memory and speed only."""
+    """Draft positions that go through the head at once. Affects memory and speed only."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
     validate_every: PositiveInt = 500
@@ -258,7 +259,7 @@ class ParallelSection(Section):
     """The ranks form a mesh of data x ring x Ulysses. The last two share each pack between them."""
 
     ulysses: PositiveInt = 1
-    """Ranks that trade rows for heads around attention. Keep them on one node."""
+    """Ranks that split attention by heads, with an all-to-all on each side. Keep them on one node."""
     ring: PositiveInt = 1
     """Ranks that each hold part of the context, and pass queries round a ring."""
     shards: PositiveInt | None = None

@@ -18,6 +18,32 @@ MAX_BYTES, MAX_NESTING = 256 << 10, 32
 RUN_RECIPE, RESOLVED_RECIPE, RUN_MARK = "recipe.yaml", "resolved.yaml", "# Written by Draftsmith"
 VERSION_1_HEADER = f"{RUN_MARK}, with every default filled in."
 LENGTH_KEYS = {"train.epochs", "train.max_steps"}
+# What transformers and other draft trainers call our keys, where the spelling would not lead to them.
+OTHER_NAMES = {
+    "target.model": "model_name_or_path target_model_path verifier_name_or_path",
+    "draft.algorithm": "strategy speculator_type",
+    "draft.init_from": "from_pretrained draft_checkpoint_path initial_draft_model_path",
+    "draft.aux_layers": "target_layer_ids aux_hidden_state_layer_ids",
+    "draft.depth": "ttt_length ttt_steps block_size draft_block_size num_speculative_tokens",
+    "data.train": "train_data_path data_path dataset",
+    "data.validation": "eval_data_path eval_dataset",
+    "data.max_length": "max_seq_length max_seq_len total_seq_len",
+    "train.epochs": "num_train_epochs num_epochs",
+    "train.tokens_per_step": "batch_size global_batch_size gradient_accumulation_steps accumulation_steps",
+    "train.pack_tokens": "micro_batch_size per_device_train_batch_size per_device_eval_batch_size",
+    "train.lr": "learning_rate",
+    "train.lr_decay": "lr_scheduler_type lr_scheduler",
+    "train.warmup": "warmup_ratio warmup_steps",
+    "train.clip": "max_grad_norm",
+    "train.precision": "bf16 fp16 mixed_precision",
+    "train.log_every": "logging_steps",
+    "train.validate_every": "eval_steps",
+    "train.save_every": "save_steps",
+    "train.keep_checkpoints": "save_total_limit",
+    "train.trackers": "report_to",
+    "parallel.shards": "fsdp fsdp_sharding fsdp_strategy",
+    "output_dir": "save_path resume_from resume_from_checkpoint",
+}
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -100,8 +126,9 @@ def _parse_yaml(name: str, text: str | bytes) -> Any:
 
 
 def _check_nodes(name: str, root: yaml.Node | None) -> None:
-    """The limits, with every alias written out. Also repeated keys, of which YAML keeps the last unseen."""
-    size, pending = 0, [(root, 0)] if root else []
+    """Checks the limits with aliases expanded, and refuses repeated keys, which YAML silently drops."""
+    size = 0
+    pending = [(root, 0)] if root else []
     while pending:
         node, depth = pending.pop()
         size += len(node.value)  # characters, items or pairs
@@ -147,15 +174,21 @@ def _apply(tree: dict, override: str) -> None:
     tree[leaf] = _parse_yaml(key, text) if is_structured else text
 
 
+def _suggest(key: str) -> str:
+    known, leaf = dict(recipe_keys()), key.split(".")[-1]
+    for ours, names in OTHER_NAMES.items():
+        if leaf in names.split():  # with its meaning, since the unit may differ
+            return f"Did you mean {ours}? {' '.join(known[ours].description.split())}"
+    misplaced = [name for name in known if name.split(".")[-1] == leaf]
+    return f"Did you mean {difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]}?"
+
+
 def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     if problem["type"] == "missing":
         return f"{key} is required."
     if problem["type"] == "extra_forbidden":
-        known = [name for name, _ in recipe_keys()]
-        misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-        nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
-        return f"{key} is not a known key. Did you mean {nearest}?"
+        return f"{key} is not a known key. {_suggest(key)}"
     if problem["type"] == "model_type":
         example = next(name for name, _ in recipe_keys() if name.startswith(f"{key}."))
         return f"{key} is a section with keys such as {example}, not the value {problem['input']!r}."
@@ -164,6 +197,6 @@ def _explain(problem: Any) -> str:
         message += f" Write it as [{problem['input']}]."
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
-        for nearest in difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1):
-            message += f" Did you mean {nearest}?"
+        if nearest := difflib.get_close_matches(str(problem["input"]).lower(), choices):
+            message += f" Did you mean {nearest[0]}?"
     return message

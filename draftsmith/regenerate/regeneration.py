@@ -65,11 +65,9 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
 
     counts = job.counts
     if not counts["generated"] + counts["resumed"]:
-        raise UserError("\n  ".join(["No row of data.train can be regenerated.", *job.dropped.lines()]))
-    for line in job.dropped.lines():
-        logger.warning("Dropped %s", line)
-    for line in job.shortened.lines():
-        logger.warning("Ended early %s", line)
+        raise job.dropped.error("No row of data.train can be regenerated.")
+    job.dropped.warn("chat", "could not be regenerated")
+    job.shortened.warn("chat", "ended early")
     if stale:
         logger.info("%d chats that are no longer in the data have moved to %s.", stale, file.unused_path)
     if counts["generated"]:

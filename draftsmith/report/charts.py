@@ -40,9 +40,9 @@ def chart(history: History, name: str) -> Chart | None:
     )
 
 
-def _ticks(low: float, high: float, least_gap: float) -> list[float]:
+def _ticks(low: float, high: float, min_gap: float) -> list[float]:
     """Round values, at least two, that enclose `low` and `high`."""
-    rough = max((high - low) / MAX_INTERVALS, least_gap)
+    rough = max((high - low) / MAX_INTERVALS, min_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = math.floor(low / gap)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ class Curve:
     """At most `limit` points, each the mean of as many logged ones as that takes."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.span = limit, 1
+        self.limit = limit
+        self.span = 1  # logged points in each mean
         self.sums: list[list[float]] = []  # of steps, of values, and their count
 
     def add(self, step: int, value: float | None) -> None:
@@ -38,17 +39,15 @@ class Curve:
         return [(steps / count, values / count) for steps, values, count in self.sums]
 
 
-@dataclass
 class History:
-    steps: int = 0
-    tokens: float = 0.0
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by part of a step
-    training: dict[str, Curve] = field(default_factory=lambda: {name: Curve(MAX_POINTS) for name in CURVES})
-    validation: dict[str, Curve] = field(
-        default_factory=lambda: {name: Curve(MAX_VALIDATIONS) for name in CURVES}
-    )
-    before: dict[str, Any] | None = None  # the validation at step 0
-    after: dict[str, Any] | None = None  # the last one since, with its `step`
+    def __init__(self) -> None:
+        self.steps = 0
+        self.tokens = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)  # by part of a step
+        self.training = {name: Curve(MAX_POINTS) for name in CURVES}
+        self.validation = {name: Curve(MAX_VALIDATIONS) for name in CURVES}
+        self.before: dict[str, Any] | None = None  # the validation at step 0
+        self.after: dict[str, Any] | None = None  # the last one since, with its `step`
 
     def add(self, line: dict[str, Any]) -> None:
         step = line["step"]
@@ -62,9 +61,8 @@ class History:
         if step > self.steps:
             for name, curve in self.training.items():
                 curve.add(step, line[name])
-            for part, seconds in line[
-                "seconds_per_step"
-            ].items():  # a mean over the steps since the last line
+            # Each is a mean over the steps since the last line.
+            for part, seconds in line["seconds_per_step"].items():
                 self.seconds[part] += seconds * (step - self.steps)
                 self.tokens += seconds * (step - self.steps) * line["tokens_per_s"]
             self.steps = step
@@ -76,8 +74,6 @@ def read_history(path: Path) -> History | None:
     history = History()
     with path.open("rb") as file:
         for line in file:
-            try:
+            with suppress(ValueError, LookupError, TypeError):  # such as a line that a run is still writing
                 history.add(json.loads(line))
-            except (ValueError, LookupError, TypeError):  # such as a line that a run is still writing
-                continue
     return history

@@ -12,7 +12,7 @@ WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "mask_embedding.pt")
 
 
 def identify_draft(draft: str | Path) -> str:
-    """A digest of a folder's config and weights. A Hub id stands for itself, with its commit."""
+    """A hash of a folder's config and weights. A Hub id stands for itself, with its commit."""
     folder = Path(draft).expanduser()
     if not (folder / "config.json").is_file():
         cached = find_config(str(draft))

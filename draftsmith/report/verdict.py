@@ -19,7 +19,9 @@ class Load:
 
 def outcome(speedup: float) -> str:
     shown = round(speedup, 2)
-    return "slower" if shown < 1 else "faster" if shown >= MIN_GAIN else "same"
+    if shown < 1:
+        return "slower"
+    return "faster" if shown >= MIN_GAIN else "same"
 
 
 def loads(bench: Result) -> list[Load]:

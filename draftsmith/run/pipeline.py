@@ -41,6 +41,7 @@ from draftsmith.train.loop import Loop
 from draftsmith.train.scoring import needs_teacher
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
+from draftsmith.wording import count
 
 TRAINING_KEYS = {"loss": True, "train": {"lr", "lr_decay", "warmup", "weight_decay", "clip", "precision"}}
 
@@ -117,8 +118,9 @@ def _check_settings_are_unchanged(earlier: Recipe, recipe: Recipe, steps: int) -
 
 
 def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
-    """The first writes that could replace an earlier run's, so the last checks that this is the same run."""
-    steps, identity = job.schedule(corpus)[1], job.identity(corpus)
+    """Checks that this is the same run as before, and only then writes over that run's records."""
+    steps = job.schedule(corpus)[1]
+    identity = job.identity(corpus)
     own = int(corpus.fingerprint[:15], 16)
     if checkpoints.world.all_reduce_max(own) != -checkpoints.world.all_reduce_max(-own):
         raise UserError("The ranks read different data. Put it, and regenerate.output, on shared storage.")
@@ -141,9 +143,8 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> No
     schedule, steps = job.schedule(corpus)
     if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
         logger.warning(
-            "A step has about %d samples for %d data-parallel ranks, so some will idle. Raise "
-            "train.tokens_per_step from %d, or use fewer.",
-            *(samples, world.data.size, schedule.tokens_per_step),
+            f"A step has about {count(samples, 'sample')} for {world.data.size} data-parallel ranks, so some "
+            f"will idle. Raise train.tokens_per_step from {schedule.tokens_per_step}, or use fewer ranks."
         )
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
@@ -159,11 +160,10 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> No
         health = Health(trainer)
         if start:
             checkpoints.restore(start, trainer.optimizer)
+        millions = sum(weight.numel() for weight in trainer.optimizer.weights.values()) / 1e6
         logger.info(
-            "Training %s, %.1fM parameters, from step %d to %d. An epoch of %s tokens ends at step %d.",
-            job.config.algorithm,
-            sum(weight.numel() for weight in trainer.optimizer.weights.values()) / 1e6,
-            *(start, steps, f"{schedule.tokens:,}", schedule.steps_per_epoch),
+            f"Training {job.config.algorithm}, {millions:.1f}M parameters, from step {start} to {steps}. "
+            f"An epoch of {schedule.tokens:,} tokens ends at step {schedule.steps_per_epoch}."
         )
         feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train")
         validation_feed = replace(feed, needs_final=True, name="validation")

@@ -62,7 +62,7 @@ class Checkpoints:
     def save(self, step: int, optimizer: Optimizer) -> None:
         """Returns once the state is copied. It is written in the background, and `wait` raises any error."""
         self.wait()
-        if not self.world.replicas.rank:
+        if self.world.replicas.rank == 0:
             state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
             self._pending.append(self._writer.submit(self._write, step, state))
 
@@ -124,7 +124,7 @@ class Checkpoints:
             ) from None
 
     def _check_shared(self) -> None:
-        """With a folder to itself, each node would find every checkpoint unfinished."""
+        """Without shared storage, each node would find every checkpoint unfinished."""
         world, run = self.world, self.run.path
         mark = run / f".shared-{world.all_reduce_max(secrets.randbits(62))}"
         if world.is_first:

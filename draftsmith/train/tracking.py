@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
@@ -36,18 +37,9 @@ class Tracker:
         self.run = RunDirectory.of(recipe)
         self.sinks: list[Sink] = []
         console = Console(stderr=True)
-        columns = (
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left {task.description}"),
-        )
-        self.bar = Progress(
-            *columns,
-            console=console,
-            speed_estimate_period=600,
-            disable=not (is_active and console.is_terminal),
-        )
+        is_shown = is_active and console.is_terminal
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left {task.description}"
+        self.bar = Progress(*columns, console=console, speed_estimate_period=600, disable=not is_shown)
         self.task = self.bar.add_task("", total=steps, completed=start)
 
     @contextmanager
@@ -55,7 +47,8 @@ class Tracker:
         with ExitStack() as stack:
             if self.is_active:
                 _drop_lines_after(self.run.metrics, self.start)
-                self.sinks = [getattr(self, f"_open_{name}")(stack) for name in self.recipe.train.trackers]
+                openers = {"wandb": self._open_wandb, "tensorboard": self._open_tensorboard}
+                self.sinks = [openers[name](stack) for name in self.recipe.train.trackers]
                 stack.enter_context(self.bar)
             yield self
 
@@ -82,14 +75,14 @@ class Tracker:
             summary = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_s']:,.0f} tokens/s"
             self.bar.update(self.task, description=f" {summary}")
             if self.bar.disable:
-                left = (self.steps - step) * sum(metrics["seconds_per_step"].values()) / 60
-                logger.info("Step %d of %d: %s, %.0f min left", step, self.steps, summary, left)
+                left = timedelta(
+                    seconds=round((self.steps - step) * sum(metrics["seconds_per_step"].values()))
+                )
+                logger.info("Step %d of %d: %s, %s left", step, self.steps, summary, left)
         if validation := metrics.get("validation"):
-            positions = " ".join(f"{share:.0%}" for share in validation["acceptance_per_position"])
+            shares = " ".join(f"{share:.0%}" for share in validation["acceptance_per_position"])
             length = validation["acceptance_length"]
-            logger.info(
-                "Validation at step %d: acceptance length %.2f, by position %s", step, length, positions
-            )
+            logger.info("Validation at step %d: acceptance length %.2f, by position %s", step, length, shares)
 
     def _open_wandb(self, stack: ExitStack) -> Sink:
         import wandb
@@ -123,8 +116,8 @@ def _drop_lines_after(path: Path, step: int) -> None:
     with path.open("ab+") as file:
         file.seek(0)
         kept = 0
-        for line in file if step else ():
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+        for line in file:
+            if step == 0 or not line.endswith(b"\n") or json.loads(line)["step"] > step:
                 break
             kept += len(line)
         file.truncate(kept)
@@ -132,7 +125,8 @@ def _drop_lines_after(path: Path, step: int) -> None:
 
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
     if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value, 1):
+        items = value.items() if isinstance(value, dict) else enumerate(value, 1)
+        for key, item in items:
             yield from _flatten(item, f"{name}/{key}" if name else str(key))
     elif value is not None:
         yield name, value

@@ -56,6 +56,7 @@ CHANNELS = (
     "{{ '<|end|>' if loop.last and m.role == 'assistant' else '<|over|>' }}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+ORIGINS = ["ours", "published"] if "DRAFTSMITH_TEST_DATA" in os.environ else ["ours"]
 WEATHER = {
     "name": "weather",
     "description": "Look up the weather",
@@ -124,6 +125,33 @@ def write_lines(path, rows):
 
 def numbered(count, word="question"):
     return [{"messages": [user(f"{word} {n}"), assistant(f"answer {n}")]} for n in range(count)]
+
+
+def write_function_calls(folder):
+    """One chat in the two layouts of published files, which keep tools and arguments as JSON text."""
+    arguments = {"city": "Oslo"}
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": json.dumps(arguments)},
+    }
+    messages = [
+        user("Is it cold?"),
+        assistant(None, tool_calls=[call]),
+        result("-3", "1"),
+        assistant("It is."),
+    ]
+    tools = [{"type": "function", "function": WEATHER}]
+    write_lines(folder / "openai-function-calls.jsonl", [{"messages": messages, "tools": tools}])
+    turns = [
+        {"from": "human", "value": "Is it cold in Oslo?"},
+        {"from": "function_call", "value": json.dumps({"name": "weather", "arguments": arguments})},
+        {"from": "observation", "value": '{"degrees": -3}'},
+        {"from": "gpt", "value": "It is."},
+    ]
+    row = {"conversations": turns, "tools": json.dumps([WEATHER])}
+    write_lines(folder / "sharegpt-function-calls.jsonl", [row])
+    return folder
 
 
 def outside_data(name):

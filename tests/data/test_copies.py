@@ -31,7 +31,7 @@ def test_a_validation_file_inside_the_train_folder_is_not_trained_on(recipe_for,
     assert (names(corpus, corpus.train), names(corpus, corpus.validation)) == (["a", "b"], ["c", "d"])
     assert corpus.token_counts(272).sum() == 2 * len("Yes.")  # with the end token
     print_summary(corpus)
-    assert "no held-out chat is trained on: 2." in capsys.readouterr().out
+    assert "2 rows were left out" in capsys.readouterr().out
 
 
 def test_copies_are_known_by_what_they_ask_in_any_layout_and_length(recipe_for, tmp_path):

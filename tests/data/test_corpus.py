@@ -59,7 +59,9 @@ def test_truncation_drops_a_row_whose_answer_is_gone(recipe_for):
     data = prepare(recipe_for([long_prompt, long_answer], max_length=40))
     assert data.lengths.tolist() == [40]
     assert (data.summary["dropped"], data.summary["cut"]) == (1, 1)
-    with pytest.raises(UserError, match=r"3 x no answer is left within data\.max_length: .*chats\.jsonl:1"):
+    with pytest.raises(
+        UserError, match=r"3 rows could not be used, because no answer is left .*chats\.jsonl:1"
+    ):
         prepare(recipe_for([long_prompt] * 3, max_length=40))
     with pytest.raises(UserError, match="no rows"):
         prepare(recipe_for([]))

@@ -137,8 +137,9 @@ def test_an_option_that_would_do_nothing_is_named(tiny_target, tmp_path, caplog)
 
 
 @pytest.mark.parametrize("name", ["openai-function-calls.jsonl", "sharegpt-function-calls.jsonl"])
-def test_published_function_calls_are_prepared(name, prepared):
-    path = outside_data("formats") / name
+@pytest.mark.parametrize("origin", chats.ORIGINS)
+def test_function_calls_are_prepared(origin, name, prepared, tmp_path):
+    path = (chats.write_function_calls(tmp_path) if origin == "ours" else outside_data("formats")) / name
     rows = len(path.read_bytes().splitlines())
     summary = prepared(path).summary
     assert (summary["rows"], summary["without_tool_calls"]) == (rows, 0)

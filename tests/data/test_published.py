@@ -1,21 +1,22 @@
-"""Published templates, tokenizers and data, from the folder that DRAFTSMITH_TEST_DATA names."""
+"""Templates and data like the published ones, and those themselves if DRAFTSMITH_TEST_DATA is set."""
 
 import json
 from functools import cache
 
 import pytest
 
-from draftsmith.data.rows import UnusableRow, parse_row
+from draftsmith.data.rows import parse_row
 from draftsmith.data.sources import read_rows
 from draftsmith.data.template import load_template
+from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
-from tests.data import chats
-from tests.data.chats import answers, assistant, calling, outside_data, result, system, user
+from tests.data import chats, families
+from tests.data.chats import ORIGINS, answers, assistant, calling, outside_data, result, system, user
 
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # The token that ends a reply, and the one that ends a tool call if that is another.
-ENDS = {
+PUBLISHED_ENDS = {
     "qwen2.5": ["<|im_end|>"],
     "qwen3": ["<|im_end|>"],
     "qwen3.5": ["<|im_end|>"],
@@ -45,10 +46,16 @@ CHATS = {
 }
 
 
+ENDS = {"ours": families.ENDS, "published": PUBLISHED_ENDS}
+
+
 @cache
-def published(name, thinking):
-    text = outside_data(f"chat-templates/{name}.jinja").read_text("utf-8")
-    return chats.make_template(text, ENDS[name], **{} if thinking is None else {"enable_thinking": thinking})
+def load(origin, name, thinking=None):
+    text = families.TEMPLATES[name]
+    if origin == "published":
+        text = outside_data(f"chat-templates/{name}.jinja").read_text("utf-8")
+    options = {} if thinking is None else {"enable_thinking": thinking}
+    return chats.make_template(text, ENDS[origin][name], **options)
 
 
 def served(name, template, messages, tools):
@@ -69,24 +76,25 @@ def served(name, template, messages, tools):
 
 
 @pytest.mark.parametrize("kind", CHATS)
-@pytest.mark.parametrize("name", ENDS)
-def test_every_answer_follows_the_served_prompt(name, kind):
+@pytest.mark.parametrize("name", PUBLISHED_ENDS)
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_every_answer_follows_the_served_prompt(origin, name, kind):
     chat = parse_row({"messages": CHATS[kind], "tools": [chats.WEATHER] if kind == "tools" else None})
     if (name, kind) == ("gemma3", "tools"):
         with pytest.raises(UnusableRow, match="roles must alternate"):
-            published(name, None).samples(chat)
+            load(origin, name).samples(chat)
         return
     turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
     for thinking in (None, True, False):
-        template = published(name, thinking)
+        template = load(origin, name, thinking)
         for turn, (prompt, answer) in zip(turns, answers(template.samples(chat)), strict=True):
             message, text = chat.messages[turn], template.tokenizer.decode(answer)
             assert prompt == served(name, template, chat.messages[:turn], chat.tools)
             if "tool_calls" in message:
                 assert message["tool_calls"][0]["function"]["arguments"]["city"] in text
-                assert text.endswith(ENDS[name][-1])
+                assert text.endswith(ENDS[origin][name][-1])
             else:
-                assert text.endswith(message["content"] + ENDS[name][0])
+                assert text.endswith(message["content"] + ENDS[origin][name][0])
             assert sum(token in template.stop_ids for token in answer) == 1
             assert not any(word in text for word in ("Question", "Rules", "Snow", "Assistant"))
             if kind == "reasoning" and thinking:
@@ -96,19 +104,23 @@ def test_every_answer_follows_the_served_prompt(name, kind):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_qwen3_think_block(thinking):
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_qwen3_think_block(origin, thinking):
     [text] = chats.marked(
-        published("qwen3", thinking), [user("2+2"), assistant("4", reasoning_content="Add")]
+        load(origin, "qwen3", thinking), [user("2+2"), assistant("4", reasoning_content="Add")]
     )
-    on, off = "⟦<think>\nAdd\n</think>\n\n4<|im_end|>⟧", "<think>\n\n</think>\n\n⟦4<|im_end|>⟧"
+    [end] = ENDS[origin]["qwen3"]
+    on, off = f"⟦<think>\nAdd\n</think>\n\n4{end}⟧", f"<think>\n\n</think>\n\n⟦4{end}⟧"
     assert text.endswith("assistant\n" + (on if thinking else off))
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen3", "llama3.1", "mistral-nemo", "gpt-oss", "deepseek-v3"])
-def test_function_calling_files(name):
-    for row in read_rows([str(outside_data("formats"))], max_rows=30):
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_function_calling_files(origin, name, tmp_path):
+    folder = chats.write_function_calls(tmp_path) if origin == "ours" else outside_data("formats")
+    for row in read_rows([str(folder)], max_rows=30):
         chat = parse_row(row.value)
-        found = list(answers(published(name, None).samples(chat)))
+        found = list(answers(load(origin, name).samples(chat)))
         assert len(found) == sum(message["role"] == "assistant" for message in chat.messages)
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from draftsmith.data.rows import Chat, Text, Tokens, UnusableRow, parse_row
+from draftsmith.data.unusable import Reasons
 from tests.data.chats import WEATHER, assistant, calling, result, system, user
 
 PAIR = [user("Q"), assistant("A")]
@@ -135,3 +136,18 @@ def test_any_field_of_any_type_is_parsed_or_refused():
             except UnusableRow:
                 refused += 1
     assert refused > 100
+
+
+def test_reasons_are_told_in_whole_sentences():
+    reasons = Reasons()
+    for line in range(1, 5):
+        reasons.add(f"a:{line}", UnusableRow("no user turn"))
+    for line in (5, 6):
+        reasons.add(f"a:{line}", UnusableRow("the chat template refuses it"))
+    reasons.add("a:7", UnusableRow("unknown role", "'narrator'"))
+    assert reasons.lines("chat", "ended early") == [
+        "4 chats ended early, because each has no user turn. See a:1, a:2, a:3 and 1 more.",
+        "2 chats ended early, because the chat template refuses them. See a:5, a:6.",
+        "1 chat ended early, because it has an unknown role. See a:7 ('narrator').",
+    ]
+    assert list(reasons) == ["no user turn", "the chat template refuses it", "unknown role"]

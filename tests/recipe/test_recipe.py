@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from draftsmith.errors import UserError
-from draftsmith.recipe.yaml_file import load_recipe
+from draftsmith.recipe.yaml_file import OTHER_NAMES, load_recipe
 
 WHOLE = "target: {model: a/b}\ndraft: {algorithm: dflash}\ndata: {train: chats.jsonl}\noutput_dir: runs/x\n"
 
@@ -46,6 +46,10 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("text", "override", "message"),
     [
         (WHOLE, "train.max_step=3", r"train\.max_step is not a known key\. Did you mean train\.max_steps\?"),
+        (WHOLE, "train.learning_rate=1", r"Did you mean train\.lr\?"),
+        (WHOLE, "train.batch_size=8", r"Did you mean train\.tokens_per_step\? The batch size, in tokens"),
+        (WHOLE, "gradient_accumulation_steps=8", r"Did you mean train\.tokens_per_step\?"),
+        (WHOLE, "train.micro_batch_size=8", r"Did you mean train\.pack_tokens\?"),
         (WHOLE, "lr=1", r"Did you mean train\.lr\?"),
         (WHOLE, "draft.algorithm=Eagle-3", r"draft\.algorithm: .* Did you mean eagle3\?"),
         (WHOLE, "loss.terms={kld: 1}", r"loss\.terms\.kld: .* Did you mean kl\?"),
@@ -63,6 +67,13 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_a_mistake_is_named_with_its_remedy(tmp_path, text, override, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, text, override)
+
+
+def test_every_name_from_another_trainer_leads_to_a_key_of_ours(tmp_path):
+    for ours, names in OTHER_NAMES.items():
+        for name in names.split():
+            with pytest.raises(UserError, match=rf"Did you mean {ours}\? \S"):
+                load(tmp_path, WHOLE, f"train.{name}=1")
 
 
 def test_keys_with_no_value_are_unset_and_aliases_work(tmp_path):

@@ -11,10 +11,14 @@ from tests.report.pages import Page, bench_result, eval_result, logged, validati
 @pytest.mark.parametrize(
     ("speedups", "answer", "figure"),
     [
-        ({1: [1.2, 1.8], 8: [1.1, 0.9]}, "Yes.", "1.80× 1 request at once, 2 draft tokens"),
-        ({1: [1.5], 8: [0.9, 0.7]}, "Only at some loads. At others, serving is slower", "0.90× (slower) 8"),
+        ({1: [1.2, 1.8], 8: [1.1, 0.9]}, "Yes.", "1.80× at concurrency 1, 2 draft tokens"),
+        (
+            {1: [1.5], 8: [0.9, 0.7]},
+            "Only at some loads. At others, serving is slower",
+            "0.90× (slower) at concurrency 8",
+        ),
         ({1: [0.99], 8: [1.01]}, "No. Serving is slower", "0.99× (slower)"),
-        ({1: [1.01]}, "No. Serving is about as fast", "1.01× 1"),
+        ({1: [1.01]}, "No. Serving is about as fast", "1.01× at concurrency 1"),
     ],
 )
 def test_the_page_leads_with_whether_serving_got_faster(speedups, answer, figure, tmp_path):
@@ -73,7 +77,7 @@ def test_training_is_summed_by_step_and_a_worse_warm_start_is_flagged(tmp_path):
     page = Page(write_report(RunDirectory(run)))
     assert "warm start Step 0 Step 10 Acceptance length 1.80 1.70" in page["change"]
     assert "training lowered" in page["change"]
-    assert "Target's states 75% 3,000 Draft 25% 1,000" in page["time"]
+    assert "Hidden states 75% 3,000 Draft 25% 1,000" in page["time"]
     # The axis runs from 2 to 6: step 0's loss would flatten the rest, and is left off.
     assert page.attributes("polyline")[0]["points"].split()[-2:] == ["10.0,50.0", "100.0,100.0"]
 

@@ -20,7 +20,9 @@ def weightless(tiny_target, tmp_path):
 
 
 def test_data_whose_answers_are_all_cut_off_is_refused(weightless, recipe_file):
-    with pytest.raises(UserError, match=r"24 x no answer is left within data\.max_length"):
+    with pytest.raises(
+        UserError, match=r"24 rows could not be used, because no answer is left within data\.max_length"
+    ):
         train(recipe_with(recipe_file, f"target.model={weightless}", "data.max_length=8"))
 
 
