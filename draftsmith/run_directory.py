@@ -183,7 +183,7 @@ class RunDirectory:
         if self.split.exists():
             return self.read_split()[0]
         for step in reversed(self.saved_steps()):
-            with suppress(UserError, KeyError):  # resuming says what is wrong with it
+            with suppress(UserError, LookupError):  # resuming says what is wrong with it
                 return self.read_identity(step)["the tokenised data's fingerprint"]
         return None
 

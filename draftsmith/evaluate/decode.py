@@ -86,7 +86,8 @@ def decode(
         )
     max_new_tokens = min(max_new_tokens, target.max_positions - len(prompt))
     aux_layers = draft.config.aux_layers if draft is not None else ()
-    cache, context = target.new_cache(), None
+    cache = target.new_cache()
+    context = None
     tokens = torch.tensor(prompt, device=target.device)
     proposed = tokens[:0]
     aux, final = target.run(tokens[None], aux_layers, cache=cache)

@@ -31,14 +31,10 @@ WARM_UP_TOKENS = 8
 
 
 class EvalOptions(AnswerOptions):
-    sample_drafts: bool = False
-    """Sample the draft tokens too. Otherwise they are the most likely ones, as in vLLM by default."""
+    sample_drafts: bool = False  # as in vLLM, draft tokens are by default the most likely ones
     min_confidence: Fraction = 0.0
-    """DSpark: end a round's draft tokens before the first with less confidence."""
     baseline: bool = True
-    """Also decode without the draft, to measure the speed-up."""
     seed: NonNegativeInt = 0
-    """Fixes what is sampled."""
 
 
 def evaluate(
@@ -112,7 +108,7 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
     rounds = max(len(accepted), 1)
     tokens = sum(len(trial.speculative.tokens) for trial in trials)
     by_context = breakdown.by_context(trials)
-    result = {
+    result: dict[str, Any] = {
         "acceptance_length": 1 + sum(accepted) / rounds,
         # The share of all rounds that got this far, as vLLM reports it.
         "acceptance_per_position": [sum(length > at for length in accepted) / rounds for at in range(depth)],

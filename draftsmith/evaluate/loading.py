@@ -51,14 +51,8 @@ def evaluate_files(
             f"in a serving engine with `draftsmith bench`.\n{error}"
         ) from None
     commands = serve_commands(draft, replace(drafter.config, depth=checkpoint.config.depth), info)
-    return {
-        "target": target.model,
-        "target_fingerprint": fingerprint,
-        "draft": draft,
-        "draft_id": draft_id,
-        **result,
-        "serve_commands": commands,
-    }
+    models = {"target": target.model, "target_fingerprint": fingerprint, "draft": draft, "draft_id": draft_id}
+    return models | result | {"serve_commands": commands}
 
 
 def load_models(target: TargetSection, checkpoint: Checkpoint) -> tuple[Target, Draft]:

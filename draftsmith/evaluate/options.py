@@ -1,4 +1,4 @@
-"""How `eval` and `bench` answer prompts."""
+"""How `eval` and `bench` answer prompts. cli/measuring.py describes each option."""
 
 from typing import Annotated
 
@@ -8,11 +8,7 @@ from draftsmith.recipe.schema import Section
 
 
 class AnswerOptions(Section):
-    max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    """Longest answer. Its first token comes from the prefill, with no draft."""
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256  # the first token comes from the prefill, with no draft
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
     top_k: PositiveInt | None = None
-    """Sample from this many tokens at most."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the smallest set of tokens with this much probability."""

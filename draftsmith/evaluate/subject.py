@@ -4,6 +4,7 @@ import itertools
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,8 @@ def sampling_of(recipe: Recipe | None, **given: Any) -> dict[str, Any]:
 
 
 def _warn_of_changes(trained: Recipe, recipe: Recipe) -> None:
-    for name, then, now in (
-        ("target.model", trained.target.model, recipe.target.model),
-        ("data.chat_template", trained.data.chat_template, recipe.data.chat_template),
-        ("data.template_options", trained.data.template_options, recipe.data.template_options),
-        ("data.validation", trained.data.validation, recipe.data.validation),
-    ):
+    for name in ("target.model", "data.chat_template", "data.template_options", "data.validation"):
+        then, now = map(attrgetter(name), (trained, recipe))
         if then != now:
             logger.warning("The run was trained with %s %s, and the recipe now says %s.", name, then, now)
 

@@ -69,15 +69,15 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
     else:
         target, draft, draft_id, fingerprint = "MODEL", "DRAFT", None, None
     # Version 1 of a result has no fingerprint, and knows a draft on the Hub by its id alone.
-    stamps = {name: result["draftsmith"] for name, result in stored.items()}
-    other_draft = {name for name, stamp in stamps.items() if stamp["draft_id"] not in (draft_id, draft)}
-    other_target = {
-        name
-        for name, stamp in stamps.items()
-        if fingerprint and stamp.get("target_fingerprint") not in (None, fingerprint)
-    }
+    other_draft, other_target = set(), set()
+    for name, result in stored.items():
+        stamp = result["draftsmith"]
+        if stamp["draft_id"] not in (draft_id, draft):
+            other_draft.add(name)
+        elif fingerprint and stamp.get("target_fingerprint") not in (None, fingerprint):
+            other_target.add(name)
     current = {name: result for name, result in stored.items() if name not in other_draft | other_target}
-    evaluation, bench = current.get("eval"), current.get("bench")
+    bench = current.get("bench")
     loads = verdict.loads(bench) if bench else []
     commands = dict(serve_commands or {})
     for result in current.values():  # `bench` comes last, since its commands hold what it found best
@@ -89,7 +89,7 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "draft": draft,
         "recipe": recipe,
         "history": read_history(run.metrics) if recipe else None,
-        "evaluation": evaluation,
+        "evaluation": current.get("eval"),
         "bench": bench,
         "loads": loads,
         "verdict": verdict.verdict(loads),

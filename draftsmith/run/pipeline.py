@@ -67,7 +67,7 @@ def train(recipe: Recipe) -> Path:
             checkpoints.check_identity(start, job.identity() | job.names)
         else:
             _check_no_draft_is_replaced(run)
-        estimate, longest = None, 0
+        estimate, longest = None, 0  # for the message, if memory runs out
         try:
             job = preflight(job, world)
             # Ranks wait for these on file locks, so no collective times out however long they take.
