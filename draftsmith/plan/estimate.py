@@ -19,6 +19,7 @@ from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replic
 from draftsmith.plan.step import count_operations
 from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload
 from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import longest_sample
 from draftsmith.train.job import describe_shapes
 
@@ -160,7 +161,7 @@ def _shortages(recipe: Recipe, machine: Machine, estimate: MemoryEstimate, stora
     folders: Counter[Path] = Counter()
     for name, size in storage["disk_bytes"].items():
         is_elsewhere = recipe.cache.dir and name in ("feature_cache", "feature_tier")
-        folders[recipe.feature_dir if is_elsewhere else recipe.output_dir] += size
+        folders[RunDirectory.of(recipe).features if is_elsewhere else recipe.output_dir] += size
     needs = [(f"The disk of {folder}", size, free_disk(folder)) for folder, size in folders.items()]
     return [
         f"{what} has room for {format_size(room)}, and the run needs {format_size(need)}."

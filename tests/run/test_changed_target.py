@@ -18,7 +18,7 @@ from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import read_target
 from tests.report.pages import Page, bench_result
 
-RELEASED = Path(__file__).parent / "released/files"
+RELEASED = Path(__file__).parents[1] / "released/files"
 LOCAL = "engine.backend=local"
 
 
