@@ -71,8 +71,9 @@ def drafts(pack: Pack, info: TargetInfo, anchors: int | None, slots: int) -> Wor
     else:
         yield "Blockwise", partial(train, kernels.Blockwise(BACKEND, starts, stops))
     yield "Plain", partial(train, Chunked(starts, stops))
-    for name, kernel in flash_kernels(heads).items() if kernels.Runs.suit(starts, stops, keys) else ():
-        yield name, partial(train, kernels.Runs(starts, stops, device, kernel))
+    if kernels.Runs.suit(starts, stops, keys):
+        for name, kernel in flash_kernels(heads).items():
+            yield name, partial(train, kernels.Runs(starts, stops, device, kernel))
 
 
 def main() -> None:

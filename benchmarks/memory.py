@@ -2,7 +2,7 @@
 
 python -m benchmarks.memory [--algorithm eagle3] [--shape wide]
 
-A GPU's figure is its allocator's peak. A processor's is summed from the profiler's allocation events.
+A GPU's figure is its allocator's peak. A CPU's is summed from the profiler's allocation events.
 Runs stop before their first checkpoint, whose copy the plan counts as host memory.
 """
 

@@ -73,12 +73,18 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
     )
     pack = workloads.make_pack(workload, np.random.default_rng(0))
     anchors = choose_anchors(pack, None if algorithm == "eagle3" else workload.anchors, [0])
-    plan = make_micro_batch(pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence)
+    micro_batch = make_micro_batch(
+        pack, anchors, Tiling(config.depth, None, 1 << 20, 1 << 20), META, sequence
+    )
     scorer = Scorer(draft, Objective(PEER_TERMS[algorithm], 0.8), sequence.all)
-    aux = torch.empty(len(plan.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
-    final = aux.new_empty(len(plan.final_rows) * scorer.needs_teacher, config.target_hidden_size)
+    aux = torch.empty(len(micro_batch.aux_rows), draft.fc.in_features, dtype=torch.bfloat16, device=META)
+    final = aux.new_empty(
+        len(micro_batch.final_rows) if scorer.needs_teacher else 0, config.target_hidden_size
+    )
     with patch("draftsmith.distributed.group.dist", counting_collectives(counts)):
-        scorer.score(plan, HiddenStates(aux, final if len(final) else None), Totals.zeros(config.depth, META))
+        scorer.score(
+            micro_batch, HiddenStates(aux, final if len(final) else None), Totals.zeros(config.depth, META)
+        )
     return counts + Counter(features=aux.nbytes + final.nbytes, work=draft.backend.flops)
 
 
@@ -100,16 +106,14 @@ def main() -> None:
     parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="agent")
     arguments = parser.parse_args()
-    algorithms, workload = (
-        arguments.algorithm or ["eagle3", "dflash"],
-        workloads.WORKLOADS[arguments.workload],
-    )
+    algorithms = arguments.algorithm or ["eagle3", "dflash"]
+    workload = workloads.WORKLOADS[arguments.workload]
 
     print("For one pack, on the rank that has most of each:\n")
     print_row(
         "Algorithm",
         "Ring x Ulysses",
-        "Features, MiB",
+        "Hidden states, MiB",
         "Of one rank's",
         "Work over the mean",
         "Ulysses, MiB",

@@ -100,9 +100,11 @@ def our_step(job: Job, workload: workloads.Workload) -> Step:
 
     def batch(pack: workloads.Pack, is_last: bool) -> Batch:
         anchors = choose_anchors(pack, trainer.tiling.anchors, [0])
-        plan = make_micro_batch(pack, anchors, trainer.tiling, world.device, world.sequence)
-        final = states.final[: len(plan.final_rows)] if trainer.scorer.needs_teacher else None
-        return Batch(plan, lambda: HiddenStates(states.aux[: len(plan.aux_rows)], final), is_last)
+        micro_batch = make_micro_batch(pack, anchors, trainer.tiling, world.device, world.sequence)
+        final = states.final[: len(micro_batch.final_rows)] if trainer.scorer.needs_teacher else None
+        return Batch(
+            micro_batch, lambda: HiddenStates(states.aux[: len(micro_batch.aux_rows)], final), is_last
+        )
 
     def step() -> dict[str, Any]:
         count = max(step_tokens // workload.pack_tokens, 1)

@@ -41,7 +41,7 @@ def check_collectives(world: World) -> None:
         for collective in collectives:
             name = f"The {collective.__name__.strip('_').replace('_', '-')} among {title} ranks"
             try:
-                is_right = _is_right_in_time(collective, group, world.device)
+                is_right = _is_right(collective, group, world.device)
             except TimeoutError:
                 raise UserError(f"{name} did not end within {TIMEOUT_SECONDS} s. {REMEDY}") from None
             except RuntimeError as error:
@@ -52,29 +52,24 @@ def check_collectives(world: World) -> None:
         raise UserError(problem)
 
 
-def _is_right_in_time(collective: Collective, group: Group, device: torch.device) -> bool:
-    """Runs in a daemon thread, since a collective that hangs cannot be interrupted."""
-    outcome: Future[bool] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(_is_right(collective, group, device))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(TIMEOUT_SECONDS)
-
-
 def _is_right(collective: Collective, group: Group, device: torch.device) -> bool:
-    if device.type == "cuda":  # each thread has its own current device
-        torch.cuda.set_device(device)
+    """Runs it in a daemon thread, since a collective that hangs cannot be interrupted."""
+    outcome: Future[bool] = Future()
 
     def rows_of(rank: int) -> Tensor:  # small whole numbers, whose sums are exact
         values = torch.arange(group.size * ROW_VALUES, device=device) * (rank + 1) % 251
         return values.view(group.size, -1).float()
 
-    return torch.equal(*collective(group, rows_of))
+    def run() -> None:
+        try:
+            if device.type == "cuda":  # each thread has its own current device
+                torch.cuda.set_device(device)
+            outcome.set_result(torch.equal(*collective(group, rows_of)))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(TIMEOUT_SECONDS)
 
 
 def _sum(group: Group, rows_of: Rows) -> Tensor:

@@ -62,7 +62,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
         "target_parameters": setting.target.parameters,
         "target_active_parameters": setting.target.active_parameters,
         "peak_bytes": estimate.peak,
-        "feature_bytes_per_token": setting.spec.layout().token_bytes,
+        "feature_bytes_per_token": job.capture_spec.layout().token_bytes,
         "memory": asdict(estimate),
         "engine_memory": asdict(engine) | {"peak": engine.peak} if engine else None,
         **storage,
@@ -95,7 +95,7 @@ def _find_workload(recipe: Recipe) -> tuple[Workload, list[str]]:
 
 def _storage(setting: Setting, estimate: MemoryEstimate) -> dict[str, dict[str, int]]:
     """Host memory is that of the first node, which also gathers the draft to export it."""
-    recipe, parallel = setting.recipe, setting.recipe.parallel
+    recipe, parallel, spec = setting.recipe, setting.recipe.parallel, setting.job.capture_spec
     node = min(setting.ranks, NODE_GPUS)
     shards, epoch = parallel.shards or setting.ranks, int(setting.workload.lengths.sum())
     host = {"checkpoint_copies": min(node, shards) * estimate.state, "export": estimate.gradients * 3 // 2}
@@ -103,14 +103,14 @@ def _storage(setting: Setting, estimate: MemoryEstimate) -> dict[str, dict[str, 
         "checkpoints": (recipe.train.keep_checkpoints + 1) * shards * estimate.state,
         "draft": estimate.gradients // 2,
     }
-    cached = sizes.cache_bytes(setting.spec, recipe, epoch)
+    cached = sizes.cache_bytes(spec, recipe, epoch)
     if recipe.engine.backend == "cache":
         disk["feature_cache"] = cached
     else:
         host["feature_tier"] = min(int(recipe.cache.memory_gib * GIB), cached)
         disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), cached - host["feature_tier"])
     if is_streamed(recipe):
-        stream = sizes.stream_sizes(setting.spec, recipe, setting.workload.longest)
+        stream = sizes.stream_sizes(spec, recipe, setting.workload.longest)
         host["mooncake_segments"] = math.ceil(node / (parallel.ring * parallel.ulysses)) * stream.segment
         host["read_buffers"] = node * estimate.transport
         host["engine_staging"] = engine_gpus(recipe) // recipe.engine.tensor_parallel * stream.staging
@@ -127,7 +127,7 @@ def _speed(setting: Setting, tokens: int, tflops: float) -> dict[str, Any]:
     fed_rate = 0.0 if is_local else rate
     if engines := engine_gpus(recipe):
         rate = min(rate, engines / target)
-    token_bytes = setting.spec.layout(recipe.cache.fp8 and not is_streamed(recipe)).token_bytes
+    token_bytes = setting.job.capture_spec.layout(recipe.cache.fp8 and not is_streamed(recipe)).token_bytes
     return {
         "tflops": tflops,
         "tokens_per_s": rate,

@@ -15,7 +15,6 @@ from draftsmith.plan.step import StepBytes, silent_world, trace_step
 from draftsmith.plan.target import EmptyTarget, TargetBytes
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
-from draftsmith.target.info import CaptureSpec
 from draftsmith.train.job import Job
 from draftsmith.train.trainer import choose_tiling, working_dtype
 
@@ -83,10 +82,6 @@ class Setting:
     def recipe(self) -> Recipe:
         return self.job.recipe
 
-    @property
-    def spec(self) -> CaptureSpec:
-        return self.job.capture_spec
-
     def changed(self, section: str, **values: object) -> "Setting":
         return replace(self, job=self.job.changed(section, **values))
 
@@ -109,19 +104,19 @@ class Setting:
         return max(estimates, key=lambda estimate: estimate.peak)
 
     def _estimate_pack(self, world: World, pack: Pack, is_training: bool) -> MemoryEstimate:
-        recipe, is_gpu = self.recipe, self.machine.gpus > 0
+        recipe, spec, is_gpu = self.recipe, self.job.capture_spec, self.machine.gpus > 0
         step = trace_step(self.job, world, pack, is_gpu, is_training)
         prefetched = transport = prefill = 0
         target = TargetBytes()
         if recipe.engine.backend == "local":
             target = self.target.whole
-            captured = len(pack.tokens) * self.spec.layout().token_bytes
+            captured = len(pack.tokens) * spec.layout().token_bytes
             prefill = captured + max(self.target.prefill(pack.lengths.tolist()), step.features)
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
                 head = self.job.target.vocab_size * self.job.target.hidden_size * 2
                 step = replace(step, frozen=step.frozen + target.dense + head)  # again, in oneDNN's layout
         if recipe.engine.backend != "local" or recipe.cache.memory_gib or recipe.cache.disk_gib:
-            stream = sizes.stream_sizes(self.spec, recipe, self.workload.longest)
+            stream = sizes.stream_sizes(spec, recipe, self.workload.longest)
             prefetched = stream.prefetched // world.sequence.all.size
             transport = sizes.READ_BUFFERS * stream.read_buffer if is_streamed(recipe) else 0
         return MemoryEstimate(

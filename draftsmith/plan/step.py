@@ -55,8 +55,8 @@ def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
 
 def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:
     """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
-    ledger, marks, held = Ledger(), {}, []
-    with ledger:
+    marks, held = {}, []
+    with Ledger() as ledger:
         trainer = _empty_trainer(job, world, is_gpu, ledger)
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden

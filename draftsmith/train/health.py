@@ -56,14 +56,12 @@ class Health:
         is_stuck = self.bad_steps >= MAX_BAD_STEPS or (is_last and self.bad_steps > 1 and not self.good_steps)
         if self.problem and (is_stuck or is_last):
             return f"{self.problem}. {LOWER_THE_RATE}"
-        if is_stuck and self._had_samples:
-            return f"the gradients of the last {self.bad_steps} steps are not finite. {LOWER_THE_RATE}"
-        if is_stuck:
-            return (
-                f"the target's hidden states are not finite in the last {self.bad_steps} steps. If it runs "
-                "in float16, set target.dtype=bfloat16"
-            )
-        return None
+        if not is_stuck:
+            return None
+        fault = f"are not finite in the last {self.bad_steps} steps"
+        if self._had_samples:
+            return f"the gradients {fault}. {LOWER_THE_RATE}"
+        return f"the target's hidden states {fault}. If it runs in float16, set target.dtype=bfloat16"
 
     def _largest_weight(self) -> int:
         """Over all ranks, rounded up."""

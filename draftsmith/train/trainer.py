@@ -51,7 +51,8 @@ class Trainer:
         self.backend.watcher = self.optimizer.reducer
         if self.backend.kernels.fp8:
             use_fp8(draft, world.device)
-        self.scorer, self.stopwatch = Scorer(draft, objective, world.sequence.all), Stopwatch(world.device)
+        self.scorer = Scorer(draft, objective, world.sequence.all)
+        self.stopwatch = Stopwatch(world.device)
         self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         self._failure: Exception | None = None

@@ -39,9 +39,6 @@ class FirstLayer(Layer):
         self.config = config
         self.hidden_norm = RMSNorm(config.hidden_size, config.norm_eps)
 
-    def token_share(self, embedded: Tensor, names: str) -> Projections:
-        return self.self_attn.project(self.input_layernorm(embedded), names, slice(self.config.hidden_size))
-
     def read(self, state: Tensor, token_share: Projections, names: str) -> tuple[Tensor, Projections]:
         normed = self.hidden_norm(state)
         state_share = self.self_attn.project(normed, names, slice(self.config.hidden_size, None))
@@ -103,9 +100,9 @@ class Eagle3(Draft):
         return torch.stack(tokens[1:])
 
     def _token_share(self, tokens: Tensor, names: str) -> Projections:
-        first = self.stack[0]
-        assert isinstance(first, FirstLayer)
-        return first.token_share(self.embed(tokens), names)
+        """The embedding's share of the first layer's projections."""
+        first, columns = self.stack[0], slice(self.config.hidden_size)
+        return first.self_attn.project(first.input_layernorm(self.embed(tokens)), names, columns)
 
     def _unroll(
         self, context: Context, ranges: QueryRanges, share_at: Callable[[int, str], Projections]
