@@ -41,7 +41,7 @@ class Linear(nn.Linear, Module):
         return output if self.bias is None else output + self.bias
 
 
-def matrices(model: nn.Module, role: Role = Role.NONE) -> dict[str, nn.Parameter]:
+def matrices(model: nn.Module, role: Role = Role.NONE) -> dict[str, Tensor]:
     """The weights that have this role, by their names in the model."""
     return {
         f"{name}.weight": module.weight

@@ -77,7 +77,7 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         marks["tile"] = ledger.live
         return last
 
-    trainer.draft.hidden = hidden  # type: ignore[method-assign]
+    trainer.draft.hidden = hidden  # type: ignore[method-assign, assignment]
     with ledger, torch.set_grad_enabled(is_training):
         states = _empty_states(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live

@@ -102,7 +102,7 @@ class Loop:
 
     def _log(self, lr: float, validates: bool) -> None:
         metrics = self.trainer.metrics() | {"lr": lr, "epoch": self.step / self.schedule.steps_per_epoch}
-        if skipped := metrics["skipped_samples"]:
+        if skipped := int(metrics["skipped_samples"]):
             logger.warning("Skipped %s whose hidden states are not finite.", count(skipped, "sample"))
         self.health.read_steps()
         if validates and len(self.feed.corpus.validation):

@@ -143,7 +143,7 @@ def _make_reducer(model: nn.Module, world: World) -> Reducer:
     context = matrices(model, Role.CONTEXT)
     in_order = sorted(matrices(model).items(), key=lambda item: item[0] not in context)[::-1]
     watched = dict.fromkeys(weight for _, weight in in_order if weight.requires_grad)
-    others = [weight for weight in model.parameters() if weight.requires_grad and weight not in watched]
+    others: list[Tensor] = [each for each in model.parameters() if each.requires_grad and each not in watched]
     return Reducer(list(watched), others, world)
 
 

@@ -48,7 +48,7 @@ class DFlashConfig(DraftConfig):
         anchors=512,
         config={"qk_norm": True},
     )
-    architectures = ("DFlashDraftModel",)
+    architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     keys_class, keys_section = DFlashKeys, "dflash_config"
     tensor_renames: ClassVar[dict[str, str]] = {r"^context_proj\.": "fc.", r"^context_norm\.": "hidden_norm."}
 
