@@ -25,6 +25,7 @@ from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.initialise import start_draft
 from draftsmith.models.resolve import resolve_config, resolve_objective
+from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
@@ -88,7 +89,7 @@ def make_trainer(job: Job) -> Trainer:
     if config.own_head:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
     objective = resolve_objective(recipe.loss, config.algorithm)
-    return Trainer(draft, objective, recipe.train, World(), job.kernels)
+    return Trainer(draft, objective, recipe.train, World(), Backend(job.kernels) if job.kernels else None)
 
 
 def our_step(job: Job, workload: workloads.Workload) -> Step:
