@@ -61,6 +61,8 @@ def use_a_group_for_gpus_alone():
 
 
 if __name__ == "__main__":
+    # A forked rank would get a SIGINT for each thread of a killed torchrun. A user's ranks get none.
+    torch.multiprocessing._prctl_pr_set_pdeathsig(0)
     fault, *command = sys.argv[1:]
     if fault == "stuck_collective":
         collective_check.TIMEOUT_SECONDS = 3

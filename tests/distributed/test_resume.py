@@ -125,8 +125,8 @@ def test_torchrun_as_users_type_it_saves_on_sigterm(recipe):
 
 
 def test_when_torchrun_itself_is_killed_the_ranks_save_and_exit(recipe):
-    arguments, run, log = job(recipe, "orphaned", "train.max_steps=100000")
-    with launch.torchrun(2, *arguments, log=log) as agents:
+    (_, *arguments), run, log = job(recipe, "orphaned", "train.max_steps=100000")
+    with launch.torchrun(2, faulty.__file__, "none", "train", *arguments, log=log) as agents:
         wait_for_step(run, 2, agents)
         agent, *ranks = launch.family_of(agents)
         agent.kill()
