@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class Settings:
     fingerprint: str
     longest: int  # the longest sample's length
     staging_bytes: int
+    compile: Literal["auto"] | bool = "auto"  # train.compile, which the transformers engine follows
 
     def as_environment(self) -> dict[str, str]:
         return {SETTINGS_VARIABLE: json.dumps(asdict(self))}

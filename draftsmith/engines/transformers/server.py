@@ -16,7 +16,7 @@ from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,13 +43,7 @@ TICKET_TYPES = {
 
 
 def serve(
-    target: TargetSection,
-    section: EngineSection,
-    spec: CaptureSpec,
-    settings: Settings,
-    host: str,
-    port: int,
-    compile_: Literal["auto"] | bool = "auto",
+    target: TargetSection, section: EngineSection, spec: CaptureSpec, settings: Settings, host: str, port: int
 ) -> None:
     """Runs until the process is ended, or the master has gone."""
     if torch.cuda.is_available():
@@ -59,7 +53,7 @@ def serve(
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     timeout = timedelta(seconds=section.timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    stage = Stage(target, section, spec, compile_)
+    stage = Stage(target, section, spec, settings.compile)
     writer = RecordWriter(settings, stage.layout) if stage.is_writer else None
     queues = _connect(store)
     if rank == 0:
@@ -167,7 +161,7 @@ def main(options_json: str, host: str, port: str) -> None:
     target, section = TargetSection(**options["target"]), EngineSection(**options["engine"])
     try:
         spec = CaptureSpec(read_target(target), tuple(options["aux_layers"]))
-        serve(target, section, spec, Settings.from_environment(), host, int(port), options["compile"])
+        serve(target, section, spec, Settings.from_environment(), host, int(port))
     except UserError as error:
         sys.exit(f"Error: {error}")
 

@@ -109,4 +109,6 @@ def engine_settings(
     recipe: Recipe, spec: CaptureSpec, link: Link, fingerprint: str, longest: int
 ) -> Settings:
     staging = stream_sizes(spec, recipe, longest).staging
-    return Settings(link, recipe.engine.backend, recipe.target.model, fingerprint, longest, staging)
+    return Settings(
+        link, recipe.engine.backend, recipe.target.model, fingerprint, longest, staging, recipe.train.compile
+    )

@@ -154,7 +154,7 @@ def serve(recipe: Recipe, spec: CaptureSpec) -> None:
 
             is_first = os.environ["RANK"] == "0"
             port = free_port(link.host, section.port + 1) if is_first else 0
-            return server.serve(recipe.target, section, spec, settings, link.host, port, recipe.train.compile)
+            return server.serve(recipe.target, section, spec, settings, link.host, port)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         urls = services.start_engines(spec, settings, trainers=0)
         keys = {"backend": section.backend, "master": link.master, "urls": json.dumps(urls)}
