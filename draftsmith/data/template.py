@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from draftsmith.data.answers import Renderer
+from draftsmith.data.rendering import Renderer
 from draftsmith.data.rows import Chat
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
