@@ -27,8 +27,9 @@ import torch
 
 from draftsmith.data.corpus import prepare
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas, is_ready
+from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.processes import free_port
+from draftsmith.engines.replica import is_ready
 from draftsmith.features.cache import shards
 from draftsmith.features.cache.reader import CacheSource
 from draftsmith.features.mooncake.receiver import StreamSource

@@ -1,6 +1,7 @@
 """Time a server without the draft, then with it, on the same requests."""
 
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,11 @@ from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.info import read_target
 from draftsmith.target.sampling import Sampling
+from draftsmith.wording import count
 
 WARM_UP_TOKENS = 16
 COMPARED_PROMPTS, COMPARED_TOKENS = 8, 128
-RESERVED_POSITIONS = 64  # of a given server's context, for drafted tokens
+RESERVED_POSITIONS = 64  # of a given server's context, for draft tokens
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def bench(
         "version": 1,
         "engine": engine,
         "target": subject.target.model,
-        "draft": subject.draft or (urls and urls.with_draft),
+        "draft": subject.draft or (urls.with_draft if urls else None),
         "draft_id": job.draft_id,
         "target_fingerprint": job.fingerprint,
         "prompts": len(job.requests),
@@ -69,14 +71,15 @@ def bench(
 
 class _Bench:
     def __init__(self, subject: Subject, options: BenchOptions) -> None:
-        self.subject, self.options, self.loads = subject, options, sorted(set(options.concurrency))
+        self.subject, self.options = subject, options
+        self.concurrencies = sorted(set(options.concurrency))
         self.sampling = Sampling.of(options)
         self.chats = read_prompts(subject.prompts)
         self.info = read_target(subject.target)
         self.template = load_template(subject.target, subject.chat_template, subject.template_options)
         self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
         self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
-        self.draft_id = subject.draft and identify_draft(subject.draft)
+        self.draft_id = identify_draft(subject.draft) if subject.draft else None
         self.fingerprint = find_fingerprint(subject.target.model)
         self.requests: list[GenerationRequest] = []
         self.timings: list[Timing] = []
@@ -94,7 +97,9 @@ class _Bench:
                 " ".join([*problems, "Choose another --engine, or measure with `draftsmith eval`."])
             )
         check_version(python_of(section), engine, version, min_versions(config)[engine.key], "This draft")
-        depths = sorted(set(self.options.draft_tokens) or {-(-config.depth // part) for part in (4, 2, 1)})
+        depths = sorted(
+            set(self.options.draft_tokens) or {math.ceil(config.depth / part) for part in (4, 2, 1)}
+        )
         draft, flags = str(Path(self.subject.draft).expanduser()), {}
         for depth in depths:
             timed_config = replace(config, depth=depth)
@@ -113,7 +118,7 @@ class _Bench:
                 failures[depth] = error
         if all(timing.draft_tokens == 0 for timing in self.timings):
             raise failures[depths[-1]]
-        self.warnings += [f"With {depth} draft tokens: {error}" for depth, error in failures.items()]
+        self.warnings += [f"With {count(n, 'draft token')}: {error}" for n, error in failures.items()]
         return engine.key
 
     def use_servers(self, urls: Urls, timeout: float) -> str:
@@ -126,23 +131,22 @@ class _Bench:
         return drafting.model.owned_by or "unknown"
 
     def _workload(self, limit: int) -> RequestSet:
-        count = self.options.count(self.loads[-1], len(self.chats))
-        return RequestSet(self.chats, self.template, count, self.options.max_new_tokens, limit)
+        size = self.options.count(self.concurrencies[-1], len(self.chats))
+        return RequestSet(self.chats, self.template, size, self.options.max_new_tokens, limit)
 
     def _time_baseline(self, server: Server, workload: RequestSet) -> None:
-        logger.info("Answering %d chats without the draft, to fix their lengths.", len(workload.first_turns))
-        self.requests = workload.record(server, self.sampling, self.loads[-1])
-        for concurrency in self.loads:
-            timed = self._time(server, concurrency, "without the draft")
+        chats = count(len(workload.first_turns), "chat")
+        logger.info("Answering %s without the draft, to fix the answers' lengths.", chats)
+        self.requests = workload.record(server, self.sampling, self.concurrencies[-1])
+        for concurrency in self.concurrencies:
+            timed = self._time(server, concurrency, "no draft")
             if timed.acceptance:
                 raise UserError(f"The server at {server.url} has a draft, so it cannot be the baseline.")
             self.timings.append(Timing(concurrency, 0, timed))
 
     def _time_draft(self, server: Server, depth: int | None, is_compared: bool) -> None:
-        for concurrency in self.loads:
-            timed = self._time(
-                server, concurrency, f"with {depth} draft tokens" if depth else "with the draft"
-            )
+        for concurrency in self.concurrencies:
+            timed = self._time(server, concurrency, count(depth, "draft token") if depth else "the draft")
             counted = len(timed.acceptance.accepted) if timed.acceptance else None
             self.timings.append(Timing(concurrency, depth or counted or None, timed))
         if is_compared and self.options.compare and self.checkpoint:
@@ -157,7 +161,7 @@ class _Bench:
         replay(server, _cut(self.requests, WARM_UP_TOKENS), concurrency, *settings)
         timed = replay(server, self.requests, self.options.count(concurrency, len(self.requests)), *settings)
         logger.info(
-            "Concurrency %d, %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
+            "Concurrency %d, with %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
         )
         return timed
 
@@ -175,7 +179,7 @@ class _Bench:
         return comparison
 
     def serve_commands(self, best: list[dict[str, Any]], engine: str) -> dict[str, str]:
-        """With the number of tokens that won at the lightest load where any did."""
+        """With the number of tokens that won at the lowest concurrency where any did."""
         if not (self.checkpoint and self.subject.draft):
             return {}
         config = self.checkpoint.config

@@ -10,7 +10,8 @@ from draftsmith.errors import UserError
 from draftsmith.evaluate.options import AnswerOptions
 from draftsmith.recipe.schema import EngineSection, Recipe
 
-USUAL_REQUESTS, WAVES = 32, 4  # a pass has at least this many requests, and this many for each client
+DEFAULT_REQUESTS = 32
+MIN_REQUESTS_PER_CLIENT = 4
 WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
 
 
@@ -22,7 +23,8 @@ class BenchOptions(AnswerOptions):
 
     def count(self, concurrency: int, prompts: int) -> int:
         """The requests of a pass."""
-        return max(self.requests or max(min(prompts, USUAL_REQUESTS), WAVES * concurrency), concurrency)
+        default = max(min(prompts, DEFAULT_REQUESTS), MIN_REQUESTS_PER_CLIENT * concurrency)
+        return max(self.requests or default, concurrency)
 
 
 @dataclass(frozen=True)

@@ -40,12 +40,13 @@ def replay(
     stops: bool = False,
 ) -> Pass:
     """Send `count` requests, going round the list. Unless it `stops`, an answer runs to its full length."""
-    salt, engine = uuid.uuid4().hex, SERVING_ENGINES.get(server.model.owned_by or "")
+    salt = uuid.uuid4().hex
+    engine = SERVING_ENGINES.get(server.model.owned_by or "")
 
     def body(index: int) -> dict[str, Any]:
-        lap, place = divmod(index, len(requests))
-        sent = completion(requests[place], sampling, template)
-        # Prompts may share cached prefixes with each other, but none finds itself there from an earlier lap.
+        lap, position = divmod(index, len(requests))
+        sent = completion(requests[position], sampling, template)
+        # Prompts may share cached prefixes with each other, but must not hit their own from an earlier lap.
         sent["cache_salt"] = f"{salt}-{lap}"
         if engine and engine.counter_request:
             sent[engine.counter_request] = True

@@ -32,7 +32,7 @@ class RequestSet:
                 break
         if not self.first_turns:
             raise self.skipped.error("None of the prompts can be answered.", "prompt")
-        self.longest = min(limit, max(map(_most_tokens, self.first_turns)))
+        self.longest = min(limit, max(map(_max_tokens, self.first_turns)))
 
     def _next_turn(self, conversation: Conversation) -> list[Turn]:
         try:
@@ -45,7 +45,8 @@ class RequestSet:
         """Every turn with the target's answer, and limited to that answer's length."""
         turns: dict[str, list[GenerationRequest]] = {}
         for turn in self.first_turns:
-            turn.conversation.max_length, turns[turn.conversation.key] = self.longest, []
+            turn.conversation.max_length = self.longest
+            turns[turn.conversation.key] = []
         waiting = deque(self.first_turns)
         body = partial(completion, sampling=sampling, template=self.template)
         for turn, reply in dispatch([server], [], body, concurrency, waiting, retries=False):
@@ -60,8 +61,8 @@ class RequestSet:
         return [request for chat in turns.values() for request in chat]
 
 
-def _most_tokens(first: Turn) -> int:
-    """That a chat can reach. A message has fewer tokens than it has bytes as Python prints it."""
+def _max_tokens(first: Turn) -> int:
+    """An upper bound for the whole chat. A message has fewer tokens than its repr has bytes."""
     conversation = first.conversation
     rest = conversation.outline[conversation.outline.index(None) :]
     return len(first.prompt) + sum(

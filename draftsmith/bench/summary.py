@@ -13,9 +13,10 @@ from draftsmith.bench.replay import Pass
 from draftsmith.errors import printable
 from draftsmith.report.verdict import outcome
 from draftsmith.target.generate import GenerationRequest
+from draftsmith.wording import count
 
 MAX_PAST_THE_END = 0.1  # share of a pass's tokens
-NOISE = 1.1
+NOISE = 1.1  # the factor by which two timings of the same work may differ
 REMARKS = {"faster": "", "same": " (no clear gain)", "slower": " (slower)"}
 
 
@@ -74,7 +75,7 @@ def _doubts(
     doubts = []
     if any(timing.draft_tokens != 0 and not timing.timed.acceptance for timing in timings):
         doubts.append(
-            "The server with the draft counted no drafted tokens. It has no draft, or its metrics are off."
+            "The server with the draft counted no draft tokens. It has no draft, or its metrics are off."
         )
     if not all(map(is_as_asked, passes)):
         doubts.append(
@@ -118,7 +119,7 @@ def print_result(result: dict[str, Any]) -> None:
         )
     Console(highlight=False).print(table, "")
     for load in result["best"]:
-        draft = f"{load['draft_tokens']} draft tokens" if load["draft_tokens"] else "the draft"
+        draft = count(load["draft_tokens"], "draft token") if load["draft_tokens"] else "the draft"
         gain = f"{load['speedup']:.2f}x with {draft}{REMARKS[outcome(load['speedup'])]}"
         verdict = "serve without the draft" if load["draft_tokens"] == 0 else gain
         print(f"At concurrency {load['concurrency']}: {verdict}.")

@@ -4,9 +4,9 @@ import copy
 import logging
 import os
 import re
-import ssl
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from draftsmith.data.rows import Chat
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.processes import Service
+from draftsmith.engines.replica import KEY_VARIABLE, Failure, Refusal, Replica, send
 from draftsmith.errors import UserError
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.sampling import Sampling
 
-KEY_VARIABLE = "DRAFTSMITH_API_KEY"
-CONNECT_SECONDS = 10
-GREETING_ATTEMPTS, GREETING_PAUSE = 3, 1.0
+GREETING_ATTEMPTS = 3
+GREETING_PAUSE = 1.0
 # Words only: releases of one tokenizer can differ in how they split digits and punctuation.
 PROBE = "Whereas speculative decoding verifies several guesses at once the lighthouse keeper hummed quietly"
 MAX_ADDED_TOKENS = 2  # that a tokenizer puts around a text
@@ -30,18 +30,6 @@ PROBE_TOKENS = 4
 EXCHANGE = Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
 
 logger = logging.getLogger(__name__)
-
-
-class Failure(Exception):
-    """The same request may work later, or on another server."""
-
-
-class Unavailable(Failure):
-    """The server is busy, slow or away, which says nothing about the request."""
-
-
-class Refusal(Failure):
-    """The server finds fault with this request."""
 
 
 class _Model(BaseModel):
@@ -64,7 +52,6 @@ class _Choice(BaseModel):
 
 class _Usage(BaseModel):
     prompt_tokens: int | None = None
-    completion_tokens: int | None = None
 
 
 class Reply(BaseModel, extra="allow"):
@@ -73,7 +60,7 @@ class Reply(BaseModel, extra="allow"):
     seconds: float = 0
 
     def tokens(self, template: ChatTemplate) -> list[int]:
-        """All that were generated. From a server that returns only text, that text tokenised."""
+        """The generated tokens. If the server returns only text, that is tokenised."""
         choice = self.choices[0]
         if choice.token_ids:
             return choice.token_ids
@@ -92,7 +79,10 @@ def completion(request: GenerationRequest, sampling: Sampling, template: ChatTem
         "temperature": 0 if sampling.is_greedy else sampling.temperature,
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p,
-        **{"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
         "stop_token_ids": sorted(template.stop_ids),
         "skip_special_tokens": False,
         "return_token_ids": True,
@@ -106,24 +96,17 @@ class Expected:
 
     target: str
     template: ChatTemplate
-    served_model: str | None = None  # the user's word for which of the server's models is the target
-    setting: str = "regenerate.served_model"  # how that word is given
+    served_model: str | None = None  # the target's name on the server
+    setting: str = "regenerate.served_model"  # how the user gives that name
 
 
-class Server:
-    """Made only once it has shown that it serves the target. `service` is its process, if started here."""
+class Server(Replica):
+    """Making one checks that it serves the target. `service` is its process, if we started it."""
 
     def __init__(self, url: str, expected: Expected, timeout: float, service: Service | None = None) -> None:
-        self.url, self.service = _api_url(url), service
-        self._key = "" if service else _api_key()
-        # Through no proxy. No connection is kept: a server may close an idle one just as it is used.
-        self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            verify=ssl.create_default_context(),
-            trust_env=False,
-        )
+        super().__init__(_api_url(url))
+        self.service = service
+        self._send = partial(send, seconds=timeout, key=None if service else _api_key())
         self._probe = expected.template.tokenizer.encode(PROBE, add_special_tokens=False)
         deadline = time.monotonic() + timeout
         for attempt in range(1, GREETING_ATTEMPTS + 1):
@@ -139,7 +122,8 @@ class Server:
     def complete(self, body: dict[str, Any]) -> Reply:
         start = time.perf_counter()
         reply = _parse(Reply, self._send(f"{self.url}/completions", {"model": self.model.id, **body}))
-        reply.seconds, choice = time.perf_counter() - start, reply.choices[0]
+        reply.seconds = time.perf_counter() - start
+        choice = reply.choices[0]
         if choice.finish_reason not in ("stop", "length"):
             raise Failure(f"an answer ended with {choice.finish_reason!r}")
         if choice.finish_reason == "length" and not (choice.token_ids or choice.text):
@@ -157,7 +141,7 @@ class Server:
     def metrics(self) -> str:
         """Prometheus's text format, or nothing if the server has none."""
         try:
-            return self._send(self.url.removesuffix("/v1") + "/metrics")
+            return self._send(self.url.removesuffix("/v1") + "/metrics", None)
         except (Failure, UserError):
             return ""
 
@@ -165,35 +149,19 @@ class Server:
         log = f"\n{self.service.report()}" if self.service else ""
         return f"The server at {self.url} failed: {failure}.{log}"
 
-    def _send(self, url: str, body: dict[str, Any] | None = None) -> str:
-        try:
-            response = self._http.request("POST" if body else "GET", url, json=body)
-        except httpx.HTTPError as error:
-            kind = Unavailable if isinstance(error, httpx.TimeoutException | httpx.ConnectError) else Failure
-            raise kind(f"no answer ({type(error).__name__}: {error})") from None
-        if response.is_success:
-            return response.text
-        status = response.status_code
-        text = response.text.replace(self._key, "***") if self._key else response.text
-        problem = f"status {status}, {' '.join(text.split())[:300]}"
-        if status in (408, 409, 429, 502, 503, 504):
-            raise Unavailable(problem)
-        if status >= 500:
-            raise Failure(problem)
-        if status in (400, 413, 422):
-            raise Refusal(problem)
-        remedy = f"Put its API key in {KEY_VARIABLE}" if status in (401, 403) else "Check the URL"
-        raise UserError(f"{url} answers with {problem}. {remedy}.")
-
     def _find_model(self, expected: Expected) -> _Model:
-        models = _parse(_Models, self._send(f"{self.url}/models")).data
+        models = _parse(_Models, self._send(f"{self.url}/models", None)).data
         if self.service:
             return models[0]
         for model in models:
             is_target = _is_same_model(model.root or model.id, expected.target)
             if model.id == expected.served_model or (is_target and not expected.served_model):
                 if not is_target:
-                    logger.info("Taking %s for %s.", model.root or model.id, expected.target)
+                    logger.info(
+                        "Using the served model %s as the target, %s.",
+                        model.root or model.id,
+                        expected.target,
+                    )
                 return model
         names = [m.id if m.root in (None, m.id) else f"{m.id} (from {m.root})" for m in models[:10]]
         raise UserError(
@@ -208,7 +176,7 @@ class Server:
         if theirs := reply.choices[0].prompt_token_ids:
             is_same = any(theirs[start : start + len(ours)] == ours for start in added)
         else:
-            count = reply.usage and reply.usage.prompt_tokens
+            count = reply.usage.prompt_tokens if reply.usage else None
             is_same = not count or count - len(ours) in added
         if not is_same:
             raise UserError(
@@ -236,7 +204,7 @@ def _api_url(url: str) -> str:
         parts = httpx.URL()
     if parts.scheme not in ("http", "https") or not parts.host or (parts.port or 0) > 65535:
         raise UserError(f"'{url}' is not a server's URL. Write it as http://127.0.0.1:8000/v1.")
-    return url.rstrip("/") + "/v1" * (parts.path == "/")
+    return url.rstrip("/") + ("/v1" if parts.path == "/" else "")
 
 
 def _api_key() -> str:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.adapter import ServingEngine
-from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.client import Expected, Server
 from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
+from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, TargetSection
 

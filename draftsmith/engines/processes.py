@@ -56,7 +56,7 @@ class Service:
 
     def report(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()[1:]
-        # The cause is often far above the last lines, which only tell of the processes that it took along.
+        # The cause is often far above the last lines, which only report other processes ending.
         errors = [line for line in lines[:-LOG_LINES] if "Error: " in line or "Cannot send" in line]
         state = f"ended with status {self.process.returncode}" if self.has_ended else "is running"
         return "\n  ".join([f"The {self.name} {state}. From {self.log}:", *errors[:3], *lines[-LOG_LINES:]])
@@ -67,7 +67,9 @@ class Service:
             if self.has_ended:
                 raise UserError(self.report())
             if time.monotonic() > deadline:
-                raise UserError(f"Not ready after engine.timeout, {seconds:g} s. {self.report()}")
+                raise UserError(
+                    f"The server was not ready within engine.timeout, {seconds:g} s. {self.report()}"
+                )
             time.sleep(0.2)
 
 
@@ -82,7 +84,7 @@ def stop(services: Collection[Service]) -> None:
 
 
 def free_port(host: str = LOOPBACK, port: int = 0) -> int:
-    """That port if it is free. With 0, any, which no other caller is then given for a minute."""
+    """That port if it is free, or with 0 any free one. No other caller is given it for a minute."""
     for each in [port] if port else random.SystemRandom().sample(PORTS, 50):
         try:
             with socket.socket() as listener:

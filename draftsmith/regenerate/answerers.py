@@ -12,11 +12,12 @@ import torch
 
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
-from draftsmith.engines.client import Expected, Refusal, Server, completion
+from draftsmith.engines.client import Expected, Server, completion
 from draftsmith.engines.dispatch import dispatch
 from draftsmith.engines.launch import Launcher
 from draftsmith.engines.probe import find_engine
 from draftsmith.engines.registry import SERVING_ENGINES
+from draftsmith.engines.replica import Refusal
 from draftsmith.errors import UserError
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
@@ -91,8 +92,8 @@ class _Served:
         for server in servers:
             if (context := server.model.max_model_len or tokeniser.max_length) < tokeniser.max_length:
                 raise UserError(
-                    f"{server.url} takes {context} tokens at most, and chats may have "
-                    f"{tokeniser.max_length}. Lower data.max_length, or raise the server's limit."
+                    f"{server.url} takes {context:,} tokens at most, and chats may have "
+                    f"{tokeniser.max_length:,}. Lower data.max_length, or raise the server's limit."
                 )
 
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, UnusableRow | None]]:

@@ -98,14 +98,15 @@ class RegeneratedFile:
 
     def _index_unused(self) -> dict[str, tuple[Path, int]]:
         """These files outlast the main one, so a row returns only if it is known to be the target's."""
-        places, known = {}, self.authors | {self.author.fingerprint}
+        found = {}
+        known = self.authors | {self.author.fingerprint}
         for path in sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}.unused-????????")):
             with path.open("r+b") as file:
                 for key, offset, made_with in _scan(path, file):
                     author = made_with.get(FINGERPRINT) or made_with.get(NAME, "")
                     if author in known and not self._difference(made_with):
-                        places[key] = (path, offset)
-        return places
+                        found[key] = (path, offset)
+        return found
 
     def has(self, key: str) -> bool:
         if key in self.unused and key not in self.offsets:
@@ -184,14 +185,13 @@ def open_regenerated(
 
 
 def _refuse_input(path: Path, inputs: list[str]) -> None:
-    """Also if it is yet to be made in a folder, or under a pattern, that the next run would read."""
+    """Refuse an output that the next run would read as input, even if it does not exist yet."""
     real = path.resolve()
     for source in inputs:
         named = Path(source).expanduser()
         folders = map(Path, glob.glob(str(named.parent), recursive=True))  # noqa: PTH207
-        is_matched = any(folder.resolve() == real.parent for folder in folders) and real.match(
-            named.name or "/"
-        )
+        is_in_folder = any(folder.resolve() == real.parent for folder in folders)
+        is_matched = is_in_folder and real.match(named.name or "/")
         # A search skips a run's own chats in any folder below the one that it was given.
         is_skipped = real.name == "regenerated.jsonl" and real.parent != named.resolve() and named.is_dir()
         if (is_matched or real.is_relative_to(named.resolve())) and not is_skipped:

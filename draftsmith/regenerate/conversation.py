@@ -61,7 +61,7 @@ class Conversation:
         """Raises UnusableRow if the chat cannot go on."""
         context = self._context()
         if any(message["role"] == "tool" for message in context):
-            raise UnusableRow("a tool's result belongs to the old answer's call")
+            raise UnusableRow("a tool result follows a regenerated answer")
         prompt = self.template.prompt(self.messages + context, self.tools)
         room = self.max_length - len(prompt)
         if room < 1:

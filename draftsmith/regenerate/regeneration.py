@@ -24,6 +24,7 @@ from draftsmith.regenerate.conversation import Conversation, Turn, outline, pars
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.model import Target
+from draftsmith.wording import count
 
 SHAPING_KEYS = ("max_new_tokens", "temperature", "top_p", "top_k")
 LOG_SECONDS = 60
@@ -47,7 +48,7 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     with open_regenerated(path, _author(recipe), job.settings(), recipe.data.train) as file:
         turns = job.first_turns(file)
         if first := next(turns, None):
-            progress_logger.info("Regenerating the answers of %d chats with the target.", total)
+            progress_logger.info("Regenerating the answers of %s with the target.", count(total, "chat"))
             console = Console(stderr=True)
             with (
                 open_answerer(recipe, job.tokeniser, target) as answerer,
@@ -69,10 +70,12 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     job.dropped.warn("chat", "could not be regenerated")
     job.shortened.warn("chat", "ended early")
     if stale:
-        logger.info("%d chats that are no longer in the data have moved to %s.", stale, file.unused_path)
+        logger.info("Moved %s, no longer in the data, to %s.", count(stale, "chat"), file.unused_path)
     if counts["generated"]:
-        cut = f" {counts['cut']} new answers were cut at regenerate.max_new_tokens or data.max_length."
-        logger.info("%s holds %d chats.%s", path, rows, cut if counts["cut"] else "")
+        logger.info("%s holds %s.", path, count(rows, "chat"))
+    if counts["cut"]:
+        cut = count(counts["cut"], "new answer was", "new answers were")
+        logger.info("%s cut at regenerate.max_new_tokens or data.max_length.", cut)
     reasons = {"dropped": dict(job.dropped), "shortened": dict(job.shortened)}
     return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
 
@@ -171,7 +174,8 @@ class _Job:
         self.counts["cut"] += turn.conversation.is_cut
         if time.monotonic() - self.logged_at > LOG_SECONDS:
             self.logged_at = time.monotonic()
-            progress_logger.info("Regenerated %(generated)d chats and %(tokens)d tokens so far", self.counts)
+            chats, tokens = count(self.counts["generated"], "chat"), count(self.counts["tokens"], "token")
+            progress_logger.info("Regenerated %s and %s so far.", chats, tokens)
 
 
 def _digest(value: Any) -> str:

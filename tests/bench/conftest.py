@@ -1,13 +1,13 @@
 import pytest
 
-from draftsmith.engines import client, dispatch
+from draftsmith.engines import client, dispatch, replica
 from tests.bench.server import FaultyServer
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(dispatch, "FIRST_PAUSE", 0.005)
-    monkeypatch.setattr(dispatch, "LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr(dispatch, "MIN_PAUSE", 0.005)
+    monkeypatch.setattr(replica, "MAX_PAUSE", 0.02)
     monkeypatch.setattr(client, "GREETING_PAUSE", 0)
     monkeypatch.delenv(client.KEY_VARIABLE, raising=False)
 

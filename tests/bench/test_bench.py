@@ -49,7 +49,7 @@ def test_both_sides_get_the_same_work_and_no_prompt_can_hit_the_cache(given, ser
     assert len({(body["cache_salt"], tuple(body["prompt"])) for body in replayed}) == len(replayed)
     rows = [(run["concurrency"], run["draft_tokens"], run["tokens"]) for run in result["runs"]]
     assert rows == [(1, 0, 20), (1, None, 20), (2, 0, 20), (2, None, 20)]
-    assert "counted no drafted tokens" in result["warnings"][0] and "1 prompt could not be answered" in said
+    assert "counted no draft tokens" in result["warnings"][0] and "1 prompt could not be answered" in said
     assert str(tmp_path / "out/report.html") in said and (tmp_path / "out/bench.json").exists()
 
 
@@ -80,7 +80,7 @@ def test_a_gain_within_the_noise_is_not_recommended(capsys):
     result = summary.summarise(timings, [GenerationRequest([1], 1)], {2})
     summary.print_result(result | {"engine": "vllm", "comparison": None, "serve_commands": {"vllm": "serve"}})
     printed = capsys.readouterr().out
-    assert "1.01x with 1 draft tokens (no clear gain)." in printed and "Serve it" not in printed
+    assert "1.01x with 1 draft token (no clear gain)." in printed and "Serve it" not in printed
 
 
 def test_unequal_work_is_flagged():

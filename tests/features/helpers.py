@@ -14,8 +14,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
-from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.processes import Service, free_port, stop
+from draftsmith.engines.replica import is_ready
 from draftsmith.engines.transformers import server
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.processes import free_port
+from draftsmith.engines.replica import is_ready
 from draftsmith.engines.transformers.stage import Stage
 from draftsmith.errors import UserError
 from draftsmith.features.mooncake import receiver
@@ -210,7 +210,7 @@ def test_a_frozen_engine_is_given_up_and_what_it_sends_later_does_not_stay(recip
                 patch.setattr(receiver, "QUIET_SECONDS", 0.1)
                 stream.request(request)()
             process.resume()
-            wait_for(lambda: stream.replicas.all[0].requests == 0)
+            wait_for(lambda: not stream.replicas.all[0].pending)
             stream.request(request)()  # sent after the three that nobody waits for
             wait_for(lambda: master.metric("master_key_count") == 0)  # other tests share this master
 

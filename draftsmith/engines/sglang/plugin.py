@@ -26,7 +26,7 @@ def register() -> None:
 
 def _shift_layers(result: None, *, model: Any, eagle_aux_hidden_state_layer_ids: Any, **others: Any) -> None:
     """An id means a layer's output. Unless the first is 1, the Eagle3 hook of DeepSeek's family takes it for
-    the layer's input. The family's DFlash hook captures the same states, and always counts rightly."""
+    the layer's input. The family's DFlash hook captures the same states, and always counts correctly."""
     ids = eagle_aux_hidden_state_layer_ids
     if ids and any(getattr(module, "layers_to_capture", None) == list(ids) for module in model.modules()):
         model.set_dflash_layers_to_capture(ids)

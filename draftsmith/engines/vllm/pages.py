@@ -1,4 +1,4 @@
-"""A sample's states out of a paged cache, on a device whose memory the engine has all but used up."""
+"""Reads a sample's hidden states from a paged cache in small pieces, since the GPU has little free memory."""
 
 from collections.abc import Iterator
 

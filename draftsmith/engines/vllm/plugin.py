@@ -60,7 +60,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return outbox
 
     def get_finished_count(self) -> int:
-        return 1  # worker: the first of the last stage
+        return 1  # only the last stage's first worker sends
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
         return 0, False

@@ -27,9 +27,7 @@ def agree_on_link(
     protocols, causes = rank_store.gather("protocol", link.protocol), rank_store.gather("cause", cause)
     if "tcp" not in protocols:
         fault = _try_rdma(link, rank_store, leader, segment_bytes, device, try_engines)
-        causes = rank_store.gather(
-            "fault", fault and f"{link.describe()} failed on rank {rank_store.rank}: {fault}"
-        )
+        causes = rank_store.gather("fault", fault)
         if not any(causes):
             return link, ""
     elif "rdma" in protocols:
@@ -45,7 +43,7 @@ def _try_rdma(
     device: torch.device,
     try_engines: Callable[[Store], None],
 ) -> str:
-    """Along the ways that states will go: from each engine to a leader, and on to its followers."""
+    """Try each engine to a leader, and the leader to its followers. Returns what failed, if anything."""
     key = fault = ""
     with ExitStack() as stack:
         try:
@@ -63,4 +61,5 @@ def _try_rdma(
             except (Lost, UserError) as error:
                 fault = str(error)
         rank_store.gather("read", "")  # until then, the leaders' segments must stay
-    return fault and fault.partition("\n")[0].rstrip(".") + "."
+    first_line = fault.partition("\n")[0].rstrip(".")
+    return f"{link.describe()} failed on rank {rank_store.rank}: {first_line}." if fault else ""

@@ -1,7 +1,7 @@
 """The trainer's end of the stream.
 
-The first rank of each sequence group, its leader, lends the memory that engines write to. So the store
-grows with the trainers, what has arrived survives an engine, and a trainer that dies leaves nothing behind.
+The first rank of each sequence group, its leader, provides the memory that engines write to. So the store
+grows with the trainers, states that have arrived outlive their engine, and a dead trainer leaves nothing.
 """
 
 import json
@@ -20,7 +20,8 @@ from torch import Tensor
 
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replica, Replicas, is_ready
+from draftsmith.engines.capture_client import Replicas
+from draftsmith.engines.replica import Replica, is_ready, least_busy
 from draftsmith.errors import UserError
 from draftsmith.features.reading import Prefetcher, RowRange, gather, gather_slots, read_ranges
 from draftsmith.features.sizes import READ_BUFFERS, WINDOW, StreamSizes
@@ -33,6 +34,7 @@ from draftsmith.transport.writer import make_ticket
 logger = logging.getLogger(__name__)
 
 RETRIES = 2  # beyond one try of each replica
+PAUSE_SECONDS = 30  # after a replica fails, for as long as others work
 QUIET_SECONDS = 5.0  # without an answer, before we look whether the engine is still there
 ARRIVAL_SECONDS = 8.0  # an engine answers first, and sends afterwards
 SLOWEST_BYTES_PER_SECOND = 100e6
@@ -45,17 +47,19 @@ class StreamSource:
         replicas: Replicas,
         layout: Layout,
         sizes: StreamSizes,
-        ends: EmbeddingAndHead,
+        embedding_and_head: EmbeddingAndHead,
         rank_store: RankStore,
         is_leader: bool,
         explain: Callable[[], str] = str,
     ) -> None:
         """`explain` gives what is known of a failure from the logs of the processes that we started."""
         self.store, self.replicas, self.layout, self.rank_store = store, replicas, layout, rank_store
-        self.ends, self.teacher, self.device = ends, ends.teacher, ends.teacher.head.device
+        self.embedding_and_head = embedding_and_head
+        self.teacher = embedding_and_head.teacher
+        self.device = self.teacher.head.device
         self.explain = explain
         self._patience = ARRIVAL_SECONDS + sizes.staging / SLOWEST_BYTES_PER_SECOND
-        self._slowest = 0.0  # answer so far, in seconds
+        self._slowest = 0.0  # seconds that the slowest answer so far took
         self._note = store.new_buffer(4096, torch.device("cpu"))
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
         for _ in range(READ_BUFFERS):
@@ -81,19 +85,20 @@ class StreamSource:
             raise failure from None
 
     def _retry(self, request: StatesRequest) -> HiddenStates:
-        causes, with_final = [], len(request.final_rows) > 0 or request.shares_final
+        causes = []
+        with_final = len(request.final_rows) > 0 or request.shares_final
         for _ in range(len(self.replicas.all) + RETRIES):
-            replica = self.replicas.choose()
+            replica = least_busy(self.replicas.all)
             try:
                 with self.capture(replica, request.pack, with_final) as (key, _):
-                    features = self.read(key, request)
+                    states = self.read(key, request)
                     self._wait_for_readers(key, request)
-                    return features
+                    return states
             except Lost as error:
                 causes.append(f"Capturing with the engine at {replica.name} failed: {error}.")
                 logger.warning("%s", causes[-1])
-                self.replicas.shun(replica)
-        raise UserError(f"{causes[0]} {len(causes) - 1} more tries failed too. The same command resumes.")
+                replica.fail(PAUSE_SECONDS)
+        raise UserError(f"{causes[0]} So did {len(causes) - 1} more tries. The same command resumes.")
 
     def _wait_for_readers(self, key: str, request: StatesRequest) -> None:
         if request.readers > 1:
@@ -125,12 +130,13 @@ class StreamSource:
 
         `check`, if given, is called with the engine's description of itself.
         """
-        key, is_probe = f"draftsmith/{uuid.uuid4().hex}", check is not None
+        key = f"draftsmith/{uuid.uuid4().hex}"
         documents = dict(zip(pack.names.tolist(), (tokens.tolist() for tokens in pack.split()), strict=True))
         slots = range(self.layout.final_slot + with_final)
         objects = [object_key(key, name, slot) for name in documents for slot in slots]
-        objects += [f"{key}/description"] * is_probe
-        ticket = make_ticket(self.store, key, with_final, is_probe)
+        if check:
+            objects.append(f"{key}/description")
+        ticket = make_ticket(self.store, key, with_final, is_probe=check is not None)
         try:
             self.store.put({key: self._note[:1]}, self.store.segment)  # tells engines that we still wait
             asked_at = time.monotonic()
@@ -155,10 +161,10 @@ class StreamSource:
 
     def _await(self, keys: list[str]) -> None:
         def have_come() -> bool:
-            keys[:] = self.store.missing(keys)
+            nonlocal keys
+            keys = self.store.missing(keys)
             return not keys
 
-        keys = list(keys)
         if not self.rank_store.poll(have_come, self._patience + self._slowest):
             raise Lost(
                 "it answered, but its hidden states did not arrive. The store is full, or the engine "
@@ -171,12 +177,12 @@ class StreamSource:
         keys = [[object_key(key, name, slot) for name in names] for slot in slots]
         may_copy = not request.reader and not self._reads_into_gpu
         if may_copy and (objects := self.store.in_place(list({*chain(*keys)}))):
-            features = self._read_in_place([[objects[name] for name in each] for each in keys], request)
+            states = self._read_in_place([[objects[name] for name in each] for each in keys], request)
         else:
-            features = self._read_ranges(keys, request)
-        if features.final is not None and not self.replicas.engine.norms_final_state:
-            return HiddenStates(features.aux, self.ends.norm(features.final))
-        return features
+            states = self._read_ranges(keys, request)
+        if states.final is not None and not self.replicas.engine.norms_final_state:
+            return HiddenStates(states.aux, self.embedding_and_head.norm(states.final))
+        return states
 
     def _read_in_place(self, objects: list[list[Tensor]], request: StatesRequest) -> HiddenStates:
         """Mooncake would send ranges through the network stack, even from our own segment."""
@@ -189,7 +195,8 @@ class StreamSource:
         )
 
     def _read_ranges(self, keys: list[list[str]], request: StatesRequest) -> HiddenStates:
-        row_bytes, buffer = self.layout.row_bytes, self._buffers.get()
+        row_bytes = self.layout.row_bytes
+        buffer = self._buffers.get()
 
         def fill(slot: int, runs: list[RowRange]) -> None:
             ranges: dict[str, list[tuple[int, int, int]]] = {}

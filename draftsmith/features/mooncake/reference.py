@@ -17,7 +17,8 @@ from draftsmith.target.weight_files import WeightFiles
 logger = logging.getLogger(__name__)
 
 # A wrong numbering shows at any layer, so the shallowest aux layer is worth more than the others.
-MAX_PARAMETERS_TO_FIRST, MAX_PARAMETERS_TO_OTHERS = 2_000_000_000, 200_000_000
+MAX_PARAMETERS_TO_FIRST = 2_000_000_000
+MAX_PARAMETERS_TO_OTHERS = 200_000_000
 FP8_BLOCK = (128, 128)
 
 

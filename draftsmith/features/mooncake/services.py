@@ -5,9 +5,9 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
-from draftsmith.engines.capture_client import is_ready
 from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
 from draftsmith.engines.registry import ENGINES
+from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
 from draftsmith.features.sizes import stream_sizes
 from draftsmith.recipe.schema import Recipe
@@ -75,7 +75,8 @@ class Services:
 
     def start_engines(self, spec: CaptureSpec, settings: Settings, trainers: int) -> list[str]:
         """Their URLs, once all are ready. `trainers` is how many of this node's GPUs are taken."""
-        section, host, urls = self.section, settings.link.host, []
+        section, host = self.section, settings.link.host
+        urls = []
         engine = ENGINES[section.backend]
         variables = engine.variables(for_capture=True) | settings.as_environment()
         dtype = str(spec.target.dtype).removeprefix("torch.")  # an engine may resolve `auto` differently
@@ -98,10 +99,11 @@ class Services:
 
     def explain(self) -> str:
         ended = [service for service in (self.master, *self.engines) if service and service.has_ended]
-        return "".join(f"\n{service.report()}" for service in (ended or self.engines)[:1])
+        suspects = ended or self.engines
+        return f"\n{suspects[0].report()}" if suspects else ""
 
     def close(self) -> None:
-        stop(self.engines)  # first, since they take leave of the master
+        stop(self.engines)  # first, since they unregister from the master
         stop([self.master] if self.master else [])
 
 

@@ -2,22 +2,23 @@
 
 import json
 import logging
+import math
 import os
 import shlex
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
 
 import torch
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas, is_ready
+from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.probe import check_engine
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.registry import ENGINES
+from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
 from draftsmith.features.mooncake.agree import agree_on_link
@@ -43,33 +44,38 @@ TRIES_AFTER_RDMA = 10  # an engine may spend a minute on a transfer that cannot 
 def open_stream(
     recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device, rank_store: RankStore
 ) -> Iterator[StreamSource]:
-    section, longest = recipe.engine, corpus.tokens(int(corpus.lengths.argmax()))
+    section = recipe.engine
+    longest = corpus.tokens(int(corpus.lengths.argmax()))
     readers = min(recipe.parallel.ring * recipe.parallel.ulysses, rank_store.size)
-    is_leader, needed = rank_store.rank % readers == 0, sizes.stream_sizes(spec, recipe, len(longest))
+    leader = rank_store.rank - rank_store.rank % readers
+    is_leader = rank_store.rank == leader
+    needed = sizes.stream_sizes(spec, recipe, len(longest))
     _check(recipe, rank_store)
     check_host_memory(
-        -(-rank_store.node_size // readers) * needed.segment
+        math.ceil(rank_store.node_size / readers) * needed.segment
         + rank_store.node_size * sizes.READ_BUFFERS * needed.read_buffer,
         "Receiving hidden states",
         "Lower engine.segment_gib, train.pack_tokens or data.max_length.",
     )
-    ends = load_embedding_and_head(recipe.target, device)
+    embedding_and_head = load_embedding_and_head(recipe.target, device)
     with ExitStack() as stack:
         services = stack.enter_context(closing(Services(recipe)))
 
         def start() -> str:
             check_engine(section)
             link, _ = working_link(services.start_master(), section)
-            settings = engine_settings(recipe, spec, link, ends.fingerprint, len(longest))
+            settings = engine_settings(recipe, spec, link, embedding_and_head.fingerprint, len(longest))
             return json.dumps([link.master, services.start_engines(spec, settings, rank_store.node_size)])
 
-        given: Any = [section.master, [url.rstrip("/") for url in section.urls]]
-        master, urls = given if section.urls else json.loads(rank_store.share("addresses", 0, start))
+        if section.urls:
+            master, urls = str(section.master), [url.rstrip("/") for url in section.urls]
+        else:
+            master, urls = json.loads(rank_store.share("addresses", 0, start))
         link, cause = working_link(master, section)
         replicas = Replicas(section.backend, urls, section.timeout, rank_store.rank // readers)
         if silent := [replica.name for replica in replicas.all if not is_ready(replica.url)]:
             raise UserError(f"No engine answers at {silent[0]}. Start it with `draftsmith capture --serve`.")
-        leader, segment = rank_store.rank - rank_store.rank % readers, needed.segment if is_leader else 0
+        segment = needed.segment if is_leader else 0
         tokens = probe_tokens(longest, sizes.pack_rows(recipe, len(longest)))
 
         def explain() -> str:
@@ -77,7 +83,9 @@ def open_stream(
             return remedy + services.explain()
 
         def source_over(store: Store) -> StreamSource:
-            return StreamSource(store, replicas, spec.layout(), needed, ends, rank_store, is_leader, explain)
+            return StreamSource(
+                store, replicas, spec.layout(), needed, embedding_and_head, rank_store, is_leader, explain
+            )
 
         def try_engines(store: Store) -> None:
             verify(source_over(store), tokens, len(longest), tries=1)
@@ -90,20 +98,20 @@ def open_stream(
 
         def verify_once() -> str:
             # Every leader tries every replica, so one rank's comparison of values does for all.
-            reference = (
-                [] if rank_store.rank else shallow_states(recipe.target, spec, ends.teacher.embedding, tokens)
-            )
+            embedding = embedding_and_head.teacher.embedding
+            reference = [] if rank_store.rank else shallow_states(recipe.target, spec, embedding, tokens)
             verify(source, tokens, len(longest), TRIES_AFTER_RDMA if cause else 1 + RETRIES, reference)
             return "verified"
 
         rank_store.share(f"verified-{leader}", leader, verify_once)
-        if (
-            cause and rank_store.rank == 0
-        ):  # only now, since an engine that fails over TCP too is not RDMA's fault
+        # Only now, since RDMA is not to blame if an engine fails over TCP too.
+        if cause and rank_store.rank == 0:
             logger.warning("%s", fallback_warning(cause))
         logger.info(
             "Hidden states come from %s over %s, into a segment of %s.",
-            *(redact(", ".join(urls)), link.describe(), format_size(needed.segment)),
+            redact(", ".join(urls)),
+            link.describe(),
+            format_size(needed.segment),
         )
         if not is_loopback(link.host):
             logger.info("Mooncake listens on all interfaces, with no authentication.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.pack import Pack
-from draftsmith.engines.capture_client import Replica
+from draftsmith.engines.replica import Replica
 from draftsmith.errors import UserError
 from draftsmith.features.mooncake.receiver import StreamSource
 from draftsmith.features.source import StatesRequest
@@ -47,23 +47,26 @@ def verify(
 
 
 def _probe(source: StreamSource, replica: Replica, pack: Pack, longest: int) -> Tensor:
-    """The aux states of all rows."""
-    with source.capture(replica, pack, True, partial(_check, source, replica, longest)) as (key, next_tokens):
+    """The aux hidden states of all rows."""
+    with source.capture(replica, pack, True, partial(_check_description, source, replica, longest)) as (
+        key,
+        next_tokens,
+    ):
         for tokens in pack.split():
             rows = source.store.size(object_key(key, record_name(tokens), 0)) / source.layout.row_bytes
             if rows != len(tokens):
                 raise Lost(f"it sent {rows:g} rows for {len(tokens)} tokens")
         last_rows = pack.starts + pack.lengths - 1
-        features = source.read(key, StatesRequest(pack, np.arange(len(pack.tokens)), last_rows))
-    assert features.final is not None
-    logits = source.teacher.logits(features.final).float().cpu()
+        states = source.read(key, StatesRequest(pack, np.arange(len(pack.tokens)), last_rows))
+    assert states.final is not None
+    logits = source.teacher.logits(states.final).float().cpu()
     best, chosen = logits.amax(1), logits[range(len(logits)), list(next_tokens.values())]
     if not (best - chosen <= TOLERANCE * (best - logits.mean(1))).all():
         raise UserError(
             f"The engine at {replica.name} chooses other tokens than its own final states give, so a draft "
             "would learn from a wrong teacher. Use another engine.backend for this target."
         )
-    return features.aux.cpu()
+    return states.aux.cpu()
 
 
 def _check_values(source: StreamSource, replica: Replica, aux: Tensor, reference: Sequence[Tensor]) -> None:
@@ -83,8 +86,9 @@ def _check_values(source: StreamSource, replica: Replica, aux: Tensor, reference
             )
 
 
-def _check(source: StreamSource, replica: Replica, longest: int, theirs: dict) -> None:
-    for fact, ours in describe(source.replicas.engine.key, source.layout, source.ends.fingerprint).items():
+def _check_description(source: StreamSource, replica: Replica, longest: int, theirs: dict) -> None:
+    fingerprint = source.embedding_and_head.fingerprint
+    for fact, ours in describe(source.replicas.engine.key, source.layout, fingerprint).items():
         if theirs.get(fact) != ours:
             raise UserError(
                 f"The engine at {replica.name} runs '{theirs.get('model')}' with {fact} {theirs.get(fact)}, "
