@@ -11,6 +11,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.formats import read_draft, write_draft
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import read_target
 from tests.bench.test_bench import run_json
 from tests.bench.test_launch import script
@@ -85,9 +86,10 @@ def test_the_runs_own_recipe_may_be_edited_and_a_slip_is_named_at_once(recipe_fi
     path.write_text(path.read_text().replace("  max_length: 4096\n", ""))
     assert run_json(capsys, "eval", path, *SHORT)[0]["answers"] == 3
 
-    path.write_text(path.read_text() + "[")
+    resolved = RunDirectory(path.parent).resolved_recipe  # which the report is made from
+    resolved.write_text(resolved.read_text() + "[")
     files = ["--target", "absent", "--draft", str(path.with_name("draft")), "--prompts", "absent.jsonl"]
-    with pytest.raises(SystemExit, match=r"recipe\.yaml is not valid YAML"):
+    with pytest.raises(SystemExit, match=f"{resolved.name} is not valid YAML"):
         main(["bench", *files])
 
 
