@@ -2,11 +2,13 @@
 
 python -m benchmarks.parallel [--algorithm eagle3] [--workload agent]
 
-The real scorer and reducer run on the meta device, once per rank, with collectives that only count.
+The real scorer and optimiser run on the meta device, once per rank, with collectives that only count.
 """
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -15,22 +17,25 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measuring import print_row
-from benchmarks.step import PEER_TERMS, peer_config
+from benchmarks.step import PEER_TERMS, default_job
 from draftsmith.distributed.group import Group, SequenceGroup
-from draftsmith.distributed.reducer import Reducer
 from draftsmith.distributed.world import World
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.registry import build_empty
 from draftsmith.ops.losses import Objective
+from draftsmith.plan.tracing import Ledger
 from draftsmith.recipe.algorithms import ALGORITHMS
+from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.scoring import Scorer, Totals
 
 META, MIB = torch.device("meta"), 2**20
 LAYOUTS = [(1, 1), (1, 4), (4, 1), (2, 2)]  # ring, Ulysses
 
 
-def counting_collectives(sent: Counter) -> SimpleNamespace:
+@contextmanager
+def counting(sent: Counter) -> Iterator[None]:
     """Bytes that leave one rank. A group's handle is its rank and size."""
     done = SimpleNamespace(wait=lambda: None)
 
@@ -47,16 +52,18 @@ def counting_collectives(sent: Counter) -> SimpleNamespace:
 
         return call
 
-    return SimpleNamespace(
+    dist = SimpleNamespace(
         all_to_all_single=all_to_all_single,
         P2POp=transfer,
         isend="send",
         irecv="receive",
         batch_isend_irecv=lambda operations: [],
         all_reduce=collective(2, 0),
-        reduce_scatter_tensor=collective(1, 1),
-        all_gather_into_tensor=collective(1, 0),
+        broadcast=collective(1, 0),
     )
+    sharded = {"_reduce_scatter": collective(1, 1), "_all_gather": collective(1, 0)}
+    with patch.multiple("draftsmith.distributed.group", dist=dist, **sharded):
+        yield
 
 
 def group(rank: int, size: int) -> Group:
@@ -64,7 +71,7 @@ def group(rank: int, size: int) -> Group:
 
 
 def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses: int, rank: int) -> Counter:
-    config = peer_config(algorithm, workloads.target_info("qwen3-8b"))
+    config = default_job(algorithm, workloads.target_info("qwen3-8b")).config
     draft, counts = build_empty(config).bfloat16(), Counter()
     for weight in draft.parameters():
         weight.grad_dtype = torch.float32
@@ -81,23 +88,21 @@ def count_pack(algorithm: str, workload: workloads.Workload, ring: int, ulysses:
     final = aux.new_empty(
         len(micro_batch.final_rows) if scorer.needs_teacher else 0, config.target_hidden_size
     )
-    with patch("draftsmith.distributed.group.dist", counting_collectives(counts)):
+    with counting(counts):
         scorer.score(
             micro_batch, HiddenStates(aux, final if len(final) else None), Totals.zeros(config.depth, META)
         )
     return counts + Counter(features=aux.nbytes + final.nbytes, work=draft.backend.flops)
 
 
-def count_update(algorithm: str, ranks: int) -> int:
-    draft, counts = (
-        build_empty(peer_config(algorithm, workloads.target_info("qwen3-8b"))).bfloat16(),
-        Counter(),
-    )
+def count_update(algorithm: str, ranks: int, optimizer: str) -> int:
+    """What a rank sends on average: the gradients, Muon's updates, and the new weights."""
+    draft, counts = build_empty(default_job(algorithm, workloads.target_info("qwen3-8b")).config), Counter()
     world = World(shards=group(0, ranks), device=META)
-    with patch("draftsmith.distributed.group.dist", counting_collectives(counts)), torch.no_grad():
-        Reducer([], list(draft.parameters()), world).finish()
-        for weight in draft.parameters():
-            world.shards.all_gather(weight)
+    updater = Optimizer(draft, torch.bfloat16, TrainSection(optimizer=optimizer), world)
+    with counting(counts), Ledger():  # fused AdamW has no meta kernel, and the ledger skips it
+        updater.reducer.finish()
+        updater.step(torch.ones((), device=META), lr=1.0)
     return counts["weights"]
 
 
@@ -130,11 +135,13 @@ def main() -> None:
             features = (round(most["features"] / MIB), f"{most['features'] / alone:.3f}")
             sent = (round(most[kind] / MIB) for kind in ("ulysses", "ring"))
             print_row(algorithm, f"{ring} x {ulysses}", *features, f"{balance:.3f}", *sent)
-    print("\nGradients and weights that each rank sends once a step, MiB:\n")
-    print_row("Algorithm", "8 ranks", "64 ranks")
-    print_row(*["---"] * 3)
+    print("\nGradients, updates and weights that each rank sends once a step, MiB:\n")
+    print_row("Algorithm", "Optimiser", "8 ranks", "64 ranks")
+    print_row(*["---"] * 4)
     for algorithm in algorithms:
-        print_row(algorithm, *(round(count_update(algorithm, ranks) / MIB) for ranks in (8, 64)))
+        for optimizer in ("muon", "adamw"):
+            sent = (round(count_update(algorithm, ranks, optimizer) / MIB) for ranks in (8, 64))
+            print_row(algorithm, optimizer, *sent)
 
 
 if __name__ == "__main__":

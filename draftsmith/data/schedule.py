@@ -10,6 +10,12 @@ import numpy as np
 MIN_STEP_TOKENS, MAX_STEP_TOKENS, WANTED_STEPS_PER_EPOCH = 2048, 65536, 512
 
 
+def step_tokens_for_data(tokens: int) -> int:
+    """The step size that a corpus learns well with, whatever that costs."""
+    fitting = 1 << (tokens // WANTED_STEPS_PER_EPOCH).bit_length()
+    return min(max(fitting, MIN_STEP_TOKENS), MAX_STEP_TOKENS)
+
+
 class Schedule:
     """Each epoch is shuffled and cut into steps of nearly equal tokens. No sample is left over."""
 
@@ -18,8 +24,7 @@ class Schedule:
     ) -> None:
         self.samples, self.lengths, self.seed = samples, lengths, seed
         self.tokens = int(lengths[samples].sum())
-        fitting = 1 << (self.tokens // WANTED_STEPS_PER_EPOCH).bit_length()
-        self.tokens_per_step = tokens_per_step or min(max(fitting, MIN_STEP_TOKENS), MAX_STEP_TOKENS)
+        self.tokens_per_step = tokens_per_step or step_tokens_for_data(self.tokens)
         self.steps_per_epoch = min(max(round(self.tokens / self.tokens_per_step), 1), len(samples))
         self._cut = lru_cache(maxsize=1)(self._cut_epoch)
 
@@ -44,7 +49,22 @@ class Schedule:
         return order, spare + steps
 
 
-def share_out(samples: np.ndarray, lengths: np.ndarray, parts: int) -> list[list[int]]:
+def share_out(samples: np.ndarray, work: np.ndarray, parts: int) -> list[list[int]]:
+    """`work` is [samples, kinds], and each kind is shared evenly.
+
+    Heaviest first, each sample goes where it adds least to the sum of the squared loads.
+    """
+    work = work / work.sum(0).clip(min=1)
+    shares: list[list[int]] = [[] for _ in range(parts)]
+    loads = np.zeros((parts, work.shape[1]))
+    for index in np.argsort(-work.sum(1), kind="stable").tolist():
+        part = (loads * work[index]).sum(1).argmin()  # no matmul, whose rounding may differ between nodes
+        loads[part] += work[index]
+        shares[part].append(int(samples[index]))
+    return shares
+
+
+def _share_tokens(samples: np.ndarray, lengths: np.ndarray, parts: int) -> list[list[int]]:
     """Longest first, each to the part with the fewest tokens so far."""
     shares: list[list[int]] = [[] for _ in range(parts)]
     loads = [(0, part) for part in range(parts)]
@@ -61,7 +81,7 @@ def into_packs(samples: list[int], lengths: np.ndarray, pack_tokens: int) -> lis
     rest = np.array([sample for sample in samples if lengths[sample] <= pack_tokens], dtype=np.int64)
     count = math.ceil(lengths[rest].sum() / pack_tokens)
     while True:
-        packs = share_out(rest, lengths, count)
+        packs = _share_tokens(rest, lengths, count)
         if all(lengths[pack].sum() <= pack_tokens for pack in packs):
             return alone + [pack for pack in packs if pack]
         count += 1 + count // 8

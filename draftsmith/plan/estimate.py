@@ -45,8 +45,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
     is_engine_short = engine is not None and engine.peak > machine.usable
     fits = estimate.peak <= machine.usable and not is_engine_short
 
-    schedule, section, draft = workload.schedule(recipe.train), recipe.train, build_empty(job.config)
-    steps = section.epochs * schedule.steps_per_epoch if section.max_steps is None else section.max_steps
+    (schedule, steps), draft = setting.job.schedule(workload), build_empty(job.config)
     tokens = steps * schedule.tokens // schedule.steps_per_epoch
     storage = _storage(fitted, estimate)
     return {

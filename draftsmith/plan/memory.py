@@ -17,6 +17,7 @@ from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.train.job import Job
 from draftsmith.train.trainer import choose_tiling, working_dtype
+from draftsmith.train.work import SampleWork
 
 SIZES = {"tile_rows", "chunk_rows", "pack_tokens"}
 MIN_ROWS = 256  # a smaller tile or chunk would leave a GPU mostly idle
@@ -67,7 +68,7 @@ class Setting:
     @classmethod
     def of(cls, job: Job, machine: Machine, ranks: int, workload: Workload) -> "Setting":
         check_layout(job.recipe.parallel, ranks, job.config.heads)
-        recipe, info = job.recipe, job.target
+        recipe, info = job.with_step_size(workload, ranks).recipe, job.target
         if machine.gpus and not torch.cuda.is_available():  # `auto` has been read for this CPU
             dtype = (info.config.dtype or torch.bfloat16) if recipe.target.dtype == "auto" else info.dtype
             info = replace(info, dtype=dtype)
@@ -97,9 +98,12 @@ class Setting:
         tiling = choose_tiling(self.job.config, self.recipe.train, self.machine.gpus > 0)
         explicit = self.changed("train", tile_rows=tiling.tile_rows, chunk_rows=tiling.chunk_rows)
         world, section = silent_world(self.recipe.parallel, self.ranks, rank), self.recipe.train
-        training = self.workload.heaviest_packs(section, tiling, world.data.size, world.sequence.all.size)
+        work = SampleWork.of(self.job.config, self.recipe, self.workload.mask)
+        training = self.workload.heaviest_packs(
+            section, tiling, work, world.data.size, world.sequence.all.size
+        )
         estimates = [explicit._estimate_pack(world, pack, is_training=True) for pack in training]
-        if validation := self.workload.validation_pack(section, world.data.size):
+        if validation := self.workload.validation_pack(section, work, world.data.size):
             estimates.append(explicit._estimate_pack(world, validation, is_training=False))
         return max(estimates, key=lambda estimate: estimate.peak)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith import formats
 from draftsmith.data.corpus import Corpus, prepare
+from draftsmith.data.schedule import step_tokens_for_data
 from draftsmith.data.show import describe_dropped
 from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
 from draftsmith.engines import advice
@@ -41,9 +42,11 @@ from draftsmith.train.loop import Loop
 from draftsmith.train.scoring import needs_teacher
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
+from draftsmith.train.work import SampleWork
 from draftsmith.wording import count
 
 TRAINING_KEYS = {"loss": True, "train": {"lr", "lr_decay", "warmup", "weight_decay", "clip", "precision"}}
+MIN_STEPS = 200
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +80,10 @@ def train(recipe: Recipe) -> Path:
             for line in describe_dropped(corpus.summary):
                 logger.warning("%s", line)
             longest = int(corpus.lengths.max())
+            job = job.with_step_size(corpus, world.all.size)
+            if not recipe.train.tokens_per_step and not start:
+                _warn_of_few_steps(job, corpus)
             job, estimate = fit_to_device(job, Workload.of(corpus), world)
-            job = job.changed("train", tokens_per_step=job.schedule(corpus)[0].tokens_per_step)
             _record(recipe, job, corpus, checkpoints, start)
             _train(job, corpus, checkpoints, start)
         except torch.OutOfMemoryError as error:
@@ -86,6 +91,17 @@ def train(recipe: Recipe) -> Path:
         if estimate:
             log_peak(estimate, world.device)
     return run.draft
+
+
+def _warn_of_few_steps(job: Job, corpus: Corpus) -> None:
+    schedule, steps = job.schedule(corpus)
+    is_enlarged = schedule.tokens_per_step > step_tokens_for_data(schedule.tokens)
+    if is_enlarged and job.recipe.train.max_steps is None and steps < MIN_STEPS:
+        logger.warning(
+            f"Steps of {schedule.tokens_per_step:,} tokens keep the ranks busy, but leave this run only "
+            f"{count(steps, 'step')}. The draft will learn more with fewer ranks, more data or a lower "
+            "train.tokens_per_step."
+        )
 
 
 def _check_no_draft_is_replaced(run: RunDirectory) -> None:
@@ -160,12 +176,15 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> No
         health = Health(trainer)
         if start:
             checkpoints.restore(start, trainer.optimizer)
-        millions = sum(weight.numel() for weight in trainer.optimizer.weights.values()) / 1e6
+        parameters = sum(weight.numel() for weight in draft.parameters())
+        trained = sum(weight.numel() for weight in trainer.optimizer.weights.values())
         logger.info(
-            f"Training {job.config.algorithm}, {millions:.1f}M parameters, from step {start} to {steps}. "
-            f"An epoch of {schedule.tokens:,} tokens ends at step {schedule.steps_per_epoch}."
+            f"Training {job.config.algorithm}, {parameters / 1e6:,.1f}M parameters ({trained / 1e6:,.1f}M "
+            f"trained), from step {start} to {steps}. An epoch of {schedule.tokens:,} tokens ends at step "
+            f"{schedule.steps_per_epoch}."
         )
-        feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train")
+        work = SampleWork.of(job.config, recipe, corpus.mask) if world.data.size > 1 else None
+        feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train", work)
         validation_feed = replace(feed, needs_final=True, name="validation")
         with Tracker(recipe, start, steps, world.is_first).open() as tracker:
             loop = Loop(trainer, schedule, feed, validation_feed, checkpoints, health, tracker, recipe)

@@ -15,6 +15,7 @@ from draftsmith.distributed.world import World
 from draftsmith.features.source import PACKS_AHEAD, FeatureSource, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.micro_batch import MicroBatch, Tiling, choose_anchors, make_micro_batch
+from draftsmith.train.work import SampleWork
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Feed:
     section: TrainSection
     world: World
     name: str
+    work: SampleWork | None = None  # without it, ranks get equally many tokens
     _numbers: Iterator[int] = field(default_factory=count, init=False)
 
     @contextmanager
@@ -53,7 +55,8 @@ class Feed:
 
     def _batches(self, epoch: int, samples: np.ndarray) -> Iterator[Batch]:
         world, readers, tiling = self.world, self.world.sequence.all, self.tiling
-        share = share_out(samples, self.corpus.lengths, world.data.size)[world.data.rank]
+        work = self.work(samples) if self.work else self.corpus.lengths[samples, None]
+        share = share_out(samples, work, world.data.size)[world.data.rank]
         packs = into_packs(share, self.corpus.lengths, self.section.pack_tokens)
         for indices in packs:
             pack = self.corpus.pack(indices)

@@ -90,7 +90,7 @@ def test_a_step_has_the_same_samples_on_any_number_of_ranks_and_from_any_start(s
     for step in rng.permutation(len(steps))[:6].tolist():
         even = straight.tokens / straight.steps_per_epoch
         assert abs(lengths[steps[step]].sum() - even) <= lengths.max()
-        shares = share_out(resumed[step], lengths, int(rng.integers(1, 60)))
+        shares = share_out(resumed[step], lengths[resumed[step], None], int(rng.integers(1, 60)))
         packs = [into_packs(share, lengths, pack_tokens) for share in shares]
         assert sorted(sample for own in packs for pack in own for sample in pack) == sorted(steps[step])
         for share, own in zip(shares, packs, strict=True):

@@ -36,7 +36,7 @@ def test_steps_are_even_and_depend_only_on_the_seed_and_the_step():
 @pytest.mark.parametrize("seed", range(20))
 def test_shares_and_packs_lose_nothing_and_keep_to_their_limits(seed):
     lengths = random_lengths(seed)
-    shares = share_out(np.arange(len(lengths)), lengths, 1 + seed % 5)
+    shares = share_out(np.arange(len(lengths)), lengths[:, None], 1 + seed % 5)
     loads = [lengths[share].sum() for share in shares]
     assert max(loads) - min(loads) <= lengths.max()
     packs = [pack for share in shares for pack in into_packs(share, lengths, 200)]
