@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import draftsmith
-from draftsmith.engines.support import serve_commands
+from draftsmith.engines.advice import serve_commands
 from draftsmith.evaluate.evaluation import EvalOptions
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts

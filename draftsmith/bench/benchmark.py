@@ -15,10 +15,10 @@ from draftsmith.bench.requests import RequestSet
 from draftsmith.bench.summary import Timing, summarise
 from draftsmith.data.template import load_template
 from draftsmith.engines.adapter import python_of
+from draftsmith.engines.advice import min_versions, serve_commands, serve_notes, serving_problems
 from draftsmith.engines.client import Expected, Server
 from draftsmith.engines.launch import Launcher
 from draftsmith.engines.probe import check_version, find_engine
-from draftsmith.engines.support import min_versions, serve_commands, serve_notes, serving_problems
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject

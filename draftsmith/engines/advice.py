@@ -1,14 +1,15 @@
-"""What to tell the user about the engines, before training and after it."""
+"""Which engines can capture for a draft and serve it as it was trained, and what to tell the user."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
-from draftsmith.engines import support
+from packaging.version import Version
+
 from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
-from draftsmith.target.architecture import names_its_architecture, target_architecture
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
 
 logger = logging.getLogger(__name__)
 
@@ -31,15 +32,81 @@ def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None
         )
 
 
+def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
+    """For each engine, what it would refuse or compute wrongly. Empty lists if nothing."""
+    architecture, problems = target_architecture(target), {}
+    for key, engine in SERVING_ENGINES.items():
+        if not (serving := config.serving().get(key)):
+            unsupported = [config.title]
+        elif engine.hands_over_states(architecture, serving.method) is False:
+            unsupported = [
+                f"{config.title} on {architecture}: as of {engine.checked_version}, "
+                "it cannot hand that target's hidden states to such a draft"
+            ]
+        else:
+            unsupported = [*_unsupported_everywhere(config), *serving.unsupported]
+            unsupported += engine.unsupported(config, serving, architecture)
+        problems[key] = [f"{engine.name} cannot serve {what}." for what in unsupported]
+    return problems
+
+
+def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
+    if config.has_unequal_windows:
+        yield "sliding windows of different sizes (draft.sliding_window)"
+    if not config.qk_norm and config.hidden_size % config.heads != 0:
+        yield "a head count that does not divide the draft's width (draft.heads)"
+
+
+def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
+    """For each engine, what about the target could stop its command from working."""
+    architecture = target_architecture(target)
+    doubts: dict[str, list[str]] = {key: [] for key in SERVING_ENGINES}
+    for key, serving in config.serving().items():
+        engine = SERVING_ENGINES[key]
+        if engine.hands_over_states(architecture, serving.method) is None:
+            doubts[key].append(
+                f"Draftsmith does not know whether {engine.name} can draft for {architecture}."
+            )
+        if not names_its_architecture(target):
+            doubts[key].append("The target's config.json must first name its class under `architectures`.")
+    return doubts
+
+
+def min_versions(config: DraftConfig) -> dict[str, str]:
+    """Of each engine. An older release refuses the draft, or skips a key that it does not know."""
+    return {key: max(serving.versions, key=Version) for key, serving in config.serving().items()}
+
+
+def serve_commands(
+    folder: str | Path, config: DraftConfig, target: TargetInfo, target_name: str | None = None
+) -> dict[str, str]:
+    """A shell command for each engine that can serve the draft in `folder`."""
+    problems, name = serving_problems(config, target), target_name or target.name
+    return {
+        key: engine.serve_command(name, str(folder), config)
+        for key, engine in SERVING_ENGINES.items()
+        if not problems[key]
+    }
+
+
+def serve_notes(config: DraftConfig, target: TargetInfo) -> dict[str, str]:
+    """For each engine, what to say beside its command."""
+    doubts = serving_doubts(config, target)
+    return {
+        key: " ".join([f"This needs {SERVING_ENGINES[key].name} {version} or later.", *doubts[key]])
+        for key, version in min_versions(config).items()
+    }
+
+
 def warn_of_serving_problems(config: DraftConfig, target: TargetInfo) -> None:
-    problems, doubts = support.serving_problems(config, target), support.serving_doubts(config, target)
+    problems, doubts = serving_problems(config, target), serving_doubts(config, target)
     warnings = [warning for engine in problems for warning in problems[engine] or doubts[engine]]
     for warning in dict.fromkeys(warnings):
         logger.warning("%s", warning)
 
 
 def print_serving_advice(folder: Path, config: DraftConfig, target: TargetInfo) -> None:
-    commands, notes = support.serve_commands(folder, config, target), support.serve_notes(config, target)
+    commands, notes = serve_commands(folder, config, target), serve_notes(config, target)
     advice = "Serve it with:" if commands else "No engine can serve it, and its README.md says why."
     print(f"The draft is in {folder}. {advice}")
     for engine, command in commands.items():

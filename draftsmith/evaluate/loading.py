@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from draftsmith.data.template import load_template
-from draftsmith.engines.support import serve_commands
+from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import EvalOptions, evaluate
 from draftsmith.evaluate.prompts import read_prompts

@@ -6,11 +6,10 @@ from pathlib import Path
 import yaml
 from huggingface_hub import try_to_load_from_cache
 
+from draftsmith.engines.advice import serve_commands, serve_notes, serving_problems
 from draftsmith.engines.registry import ENGINE_NAMES
-from draftsmith.engines.support import serve_commands, serve_notes, serving_problems
 from draftsmith.models.config import DraftConfig
-from draftsmith.target.architecture import target_architecture
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import TargetInfo, target_architecture
 
 
 def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:

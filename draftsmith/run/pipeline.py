@@ -13,7 +13,7 @@ from draftsmith.data.schedule import step_tokens_for_data
 from draftsmith.data.show import describe_dropped
 from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
 from draftsmith.engines import advice
-from draftsmith.engines.support import serve_commands
+from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
 from draftsmith.formats.write import check_destination

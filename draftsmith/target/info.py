@@ -1,6 +1,8 @@
 """What is known of the target from its config alone, and which of its hidden states a draft reads."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,10 +14,12 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
 
 from draftsmith.errors import UserError
 from draftsmith.ops.device import has_fast_bf16
 from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.target.weight_files import find_config
 from draftsmith.transport.record import Layout
 
 
@@ -117,3 +121,28 @@ def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
         if isinstance(stack, nn.ModuleList) and len(stack) >= info.layers:
             return decoder, stack
     raise UserError(f"'{info.name}' has no list of {info.layers} decoder layers to capture.")
+
+
+def target_architecture(target: TargetInfo) -> str:
+    """The name by which an engine picks its class: the config's, or else transformers' for the type."""
+    config = _outer_config(target)
+    if config.get("architectures"):
+        return config["architectures"][0]
+    model_type = config.get("model_type", "")
+    return (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)
+        or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+        or model_type
+    )
+
+
+def names_its_architecture(target: TargetInfo) -> bool:
+    return bool(_outer_config(target).get("architectures"))
+
+
+def _outer_config(target: TargetInfo) -> dict[str, Any]:
+    """Engines go by a multimodal wrapper, which `target.config` has lost. This never asks the Hub."""
+    with suppress(OSError, ValueError):  # a target that has moved since it was read must not stop an export
+        if file := find_config(target.name):
+            return json.loads(file.read_bytes())
+    return target.config.to_dict()

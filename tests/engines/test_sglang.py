@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from draftsmith.engines.support import serve_commands
+from draftsmith.engines.advice import serve_commands
 from draftsmith.formats import write_draft
 from draftsmith.models.rotary import Rotary
 from tests.formats.drafts import PORTABLE, SGLANG_ONLY, make_config, make_teacher, make_tensors

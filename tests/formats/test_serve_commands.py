@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoConfig
 
 from draftsmith.engines import advice
-from draftsmith.engines.support import min_versions, serve_commands, serving_problems
+from draftsmith.engines.advice import min_versions, serve_commands, serving_problems
 from draftsmith.errors import UserError
 from draftsmith.formats.card import model_card
 from draftsmith.recipe.schema import TargetSection

@@ -7,16 +7,15 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from draftsmith.engines.advice import serving_problems
 from draftsmith.engines.registry import SERVING_ENGINES as ENGINES
-from draftsmith.engines.support import serving_problems
 from draftsmith.errors import UserError
 from draftsmith.models.initialise import check_warm_start
 from draftsmith.models.registry import build_empty, config_class
 from draftsmith.models.resolve import default_aux_layers, resolve_config
 from draftsmith.recipe.schema import DraftSection
 from draftsmith.recipe.yaml_file import load_recipe
-from draftsmith.target.architecture import target_architecture
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import TargetInfo, target_architecture
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
