@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
-from huggingface_hub import try_to_load_from_cache
 
 from draftsmith.engines.advice import serve_commands, serve_notes, serving_problems
 from draftsmith.engines.registry import ENGINE_NAMES
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.info import TargetInfo, target_architecture
+from draftsmith.target.weight_files import find_config
 
 
 def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:
@@ -24,7 +24,9 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
         "Parameters": f"{parameters:,}",
         "Layers": config.layers,
         "Tokens drafted per round": config.depth,
-        "Target states read (entering these layers, from 0)": ", ".join(map(str, config.aux_layers)),
+        "Aux layers (their input hidden states are read; counted from 0)": ", ".join(
+            map(str, config.aux_layers)
+        ),
         "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
         **facts,
     }
@@ -47,12 +49,7 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
 
 def is_hub_id(name: str) -> bool:
     """Of a model that has been read. A folder that has gone since then can look just like an id."""
-    if Path(name).expanduser().exists():
-        return False
-    try:
-        return isinstance(try_to_load_from_cache(name, "config.json"), str)
-    except ValueError:  # not the form of an id
-        return False
+    return not Path(name).expanduser().exists() and find_config(name) is not None
 
 
 def _cell(value: object) -> str:

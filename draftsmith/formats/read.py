@@ -15,6 +15,8 @@ from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build, build_empty
+from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.teacher import Teacher
@@ -81,6 +83,18 @@ def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | No
         draft.to(dtype)
     draft.load_state_dict(checkpoint.tensors)
     return draft
+
+
+def without_copies(checkpoint: Checkpoint, section: TargetSection) -> Checkpoint:
+    """Published drafts often ship the target's embedding or head, which then are not the draft's own."""
+    config = checkpoint.config
+    if not (config.own_embedding or (config.own_head and not config.is_pruned)):
+        return checkpoint
+    try:
+        teacher = load_embedding_and_head(section.model_copy(update={"dtype": "float32"}), "cpu").teacher
+    except UserError:  # the target has no unquantised embedding and head in safetensors to compare with
+        return checkpoint
+    return drop_shared(checkpoint, teacher)
 
 
 def drop_shared(checkpoint: Checkpoint, teacher: Teacher) -> Checkpoint:

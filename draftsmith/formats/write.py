@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -20,14 +20,15 @@ from torch import Tensor
 
 from draftsmith.atomic import flush, move_into_place
 from draftsmith.errors import UserError
-from draftsmith.formats.card import model_card
+from draftsmith.formats.card import is_hub_id, model_card
 from draftsmith.formats.draft_files import CONFIG, MASK_EMBEDDING, WEIGHTS, read_json
 from draftsmith.formats.portable import portable_config
-from draftsmith.formats.read import read_checkpoint
+from draftsmith.formats.read import read_checkpoint, read_draft, without_copies
 from draftsmith.formats.tensors import check_tensors, to_portable_names
 from draftsmith.models.config import DraftConfig
+from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.fingerprint import find_fingerprint
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import TargetInfo, read_target
 
 CARD = "README.md"
 CARD_DIGEST = "draftsmith_card_sha256"  # in the weights' metadata, where it also marks them as an export
@@ -56,8 +57,10 @@ def write_draft(
     try:
         check_tensors(config, tensors)
         config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.name))
+        parameters = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
+        card = model_card(config, target, parameters, facts or {})
         with _staging(folder) as staged:
-            _write_files(staged, config, config_json, tensors, target, facts or {})
+            _write_files(staged, config, config_json, tensors, card)
             _check_same(config, read_checkpoint(str(staged), target).config)
             if folder.exists():
                 _replace_files(staged, folder)
@@ -65,6 +68,20 @@ def write_draft(
                 move_into_place(staged, folder.resolve())
     except (UserError, OSError, SafetensorError) as error:
         raise UserError(f"Cannot export the draft to {folder}. {error}") from None
+
+
+def convert(
+    source: str, out: str | Path, target_section: TargetSection, aux_layers: Sequence[int] | None = None
+) -> DraftConfig:
+    """Export a published draft in its own dtype, reading none of the target's layers. Returns its config."""
+    check_destination(Path(out))
+    target = read_target(target_section)
+    checkpoint = without_copies(read_draft(source, target, aux_layers), target_section)
+    facts = {"Converted from": source} if is_hub_id(source) else {}
+    write_draft(
+        out, checkpoint.config, checkpoint.tensors, target, facts, checkpoint.dtype, checkpoint.made_for
+    )
+    return checkpoint.config
 
 
 def check_destination(folder: Path) -> None:
@@ -102,16 +119,10 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 
 def _write_files(
-    folder: Path,
-    config: DraftConfig,
-    config_json: dict[str, object],
-    tensors: dict[str, Tensor],
-    target: TargetInfo,
-    facts: Mapping[str, object],
+    folder: Path, config: DraftConfig, config_json: dict[str, object], tensors: dict[str, Tensor], card: str
 ) -> None:
     folder.mkdir()
-    parameters = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
-    (folder / CARD).write_text(model_card(config, target, parameters, facts), encoding="utf-8")
+    (folder / CARD).write_text(card, encoding="utf-8")
     (folder / CONFIG).write_text(json.dumps(config_json, indent=2) + "\n")
     stored = {name: tensor.contiguous() for name, tensor in to_portable_names(config, tensors).items()}
     if config.own_mask_embedding:
