@@ -27,12 +27,11 @@ import torch
 
 from draftsmith.data.corpus import prepare
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.replica import is_ready
 from draftsmith.features.cache import shards
 from draftsmith.features.cache.reader import CacheSource
-from draftsmith.features.mooncake.receiver import StreamSource
+from draftsmith.features.mooncake.receiver import Replicas, StreamSource
 from draftsmith.features.mooncake.services import Services, engine_settings
 from draftsmith.features.sizes import WINDOW, stream_sizes
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest

@@ -13,11 +13,11 @@ import torch
 
 from draftsmith import host
 from draftsmith.data.pack import Pack
-from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.processes import free_port
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
 from draftsmith.features.mooncake import start
+from draftsmith.features.mooncake.receiver import Replicas
 from draftsmith.features.source import StatesRequest
 from draftsmith.host import host_memory
 from draftsmith.run.capture import serve

@@ -17,13 +17,12 @@ import torch
 
 from draftsmith.data.corpus import prepare
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.transformers.stage import Stage
 from draftsmith.errors import UserError
 from draftsmith.features.cache import shards
 from draftsmith.features.cache.reader import CacheSource, GpuDirectSource
 from draftsmith.features.cache.tiers import DISK, MEMORY, Tiers
-from draftsmith.features.mooncake.receiver import StreamSource
+from draftsmith.features.mooncake.receiver import Replicas, StreamSource
 from draftsmith.features.mooncake.services import engine_settings
 from draftsmith.features.sizes import stream_sizes
 from draftsmith.features.source import HiddenStates, StatesRequest

@@ -12,22 +12,12 @@ from draftsmith.transport.trial import put_known, read_known
 
 
 def agree_on_link(
-    link: Link,
-    cause: str,
-    rank_store: RankStore,
-    leader: int,
-    segment_bytes: int,
-    device: torch.device,
-    try_engines: Callable[[Store], None],
+    link: Link, cause: str, rank_store: RankStore, trial: Callable[[], str]
 ) -> tuple[Link, str]:
-    """Takes what `working_link` gave this rank, and gives the same protocol and cause to all.
-
-    `leader` is the rank whose segment this one reads from.
-    """
+    """Takes what `working_link` gave this rank, and gives the same protocol and cause to all."""
     protocols, causes = rank_store.gather("protocol", link.protocol), rank_store.gather("cause", cause)
     if "tcp" not in protocols:
-        fault = _try_rdma(link, rank_store, leader, segment_bytes, device, try_engines)
-        causes = rank_store.gather("fault", fault)
+        causes = rank_store.gather("fault", trial())
         if not any(causes):
             return link, ""
     elif "rdma" in protocols:
@@ -35,7 +25,7 @@ def agree_on_link(
     return link.over_tcp(), next(filter(None, causes), "")
 
 
-def _try_rdma(
+def try_rdma(
     link: Link,
     rank_store: RankStore,
     leader: int,
@@ -43,7 +33,7 @@ def _try_rdma(
     device: torch.device,
     try_engines: Callable[[Store], None],
 ) -> str:
-    """Try each engine to a leader, and the leader to its followers. Returns what failed, if anything."""
+    """Send from each engine to this rank's leader, and from there to this rank. Returns what failed."""
     key = fault = ""
     with ExitStack() as stack:
         try:

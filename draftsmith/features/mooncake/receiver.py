@@ -9,27 +9,29 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas
-from draftsmith.engines.replica import Replica, is_ready, least_busy
+from draftsmith.engines.registry import ENGINES
+from draftsmith.engines.replica import Replica, is_ready, least_busy, send
 from draftsmith.errors import UserError
 from draftsmith.features.reading import Prefetcher, RowRange, gather, gather_slots, read_ranges
 from draftsmith.features.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.redaction import redact
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
 from draftsmith.transport.record import Layout
 from draftsmith.transport.store import Lost, Store, object_key
-from draftsmith.transport.writer import make_ticket
+from draftsmith.transport.writer import Ticket, make_ticket
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,30 @@ PAUSE_SECONDS = 30  # after a replica fails, for as long as others work
 QUIET_SECONDS = 5.0  # without an answer, before we look whether the engine is still there
 ARRIVAL_SECONDS = 8.0  # an engine answers first, and sends afterwards
 SLOWEST_BYTES_PER_SECOND = 100e6
+
+
+class Replicas:
+    """The engines that run documents. A reply has only next tokens: hidden states come over Mooncake."""
+
+    def __init__(self, backend: str, urls: list[str], timeout: float, first: int = 0) -> None:
+        """Ranks start at different replicas, by `first`."""
+        self.engine = ENGINES[backend]
+        self.timeout = timeout
+        self.all = [Replica(urls[(first + index) % len(urls)]) for index in range(len(urls))]
+
+    def ask(self, replica: Replica, documents: list[list[int]], ticket: Ticket) -> Future[list[int]]:
+        answer = replica.submit(partial(self._capture, replica.url, documents, ticket))
+        answer.add_done_callback(replica.pending.discard)
+        return answer
+
+    def _capture(self, url: str, documents: list[list[int]], ticket: Ticket) -> list[int]:
+        def post(path: str, body: dict) -> Any:
+            return json.loads(send(url + path, body, self.timeout))
+
+        try:
+            return self.engine.capture(post, documents, ticket)
+        except Exception as error:  # a reply may be malformed in any way
+            raise Lost(redact(f"the request ended with {type(error).__name__}: {error}")) from None
 
 
 class StreamSource:

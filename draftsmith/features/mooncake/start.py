@@ -9,20 +9,20 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 import torch
 
 from draftsmith.data.corpus import Corpus
 from draftsmith.distributed.rank_store import RankStore
-from draftsmith.engines.capture_client import Replicas
 from draftsmith.engines.probe import check_engine
 from draftsmith.engines.processes import free_port
 from draftsmith.engines.registry import ENGINES
 from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
-from draftsmith.features.mooncake.agree import agree_on_link
-from draftsmith.features.mooncake.receiver import RETRIES, StreamSource
+from draftsmith.features.mooncake.agree import agree_on_link, try_rdma
+from draftsmith.features.mooncake.receiver import RETRIES, Replicas, StreamSource
 from draftsmith.features.mooncake.reference import shallow_states
 from draftsmith.features.mooncake.services import Services, engine_settings
 from draftsmith.features.mooncake.verify import probe_tokens, verify
@@ -91,7 +91,8 @@ def open_stream(
             verify(source_over(store), tokens, len(longest), tries=1)
 
         if section.protocol == "auto":
-            link, cause = agree_on_link(link, cause, rank_store, leader, segment, device, try_engines)
+            trial = partial(try_rdma, link, rank_store, leader, segment, device, try_engines)
+            link, cause = agree_on_link(link, cause, rank_store, trial)
         store = stack.enter_context(closing(Store(link, segment)))
         stack.callback(_stop_if_master_is_lost, store, services)
         source = stack.enter_context(closing(source_over(store)))

@@ -13,7 +13,6 @@ from draftsmith.errors import UserError
 from draftsmith.features.mooncake.receiver import StreamSource
 from draftsmith.features.source import StatesRequest
 from draftsmith.target.teacher import median_error
-from draftsmith.transport.record import record_name
 from draftsmith.transport.store import Lost, object_key
 from draftsmith.transport.writer import describe
 
@@ -48,14 +47,12 @@ def verify(
 
 def _probe(source: StreamSource, replica: Replica, pack: Pack, longest: int) -> Tensor:
     """The aux hidden states of all rows."""
-    with source.capture(replica, pack, True, partial(_check_description, source, replica, longest)) as (
-        key,
-        next_tokens,
-    ):
-        for tokens in pack.split():
-            rows = source.store.size(object_key(key, record_name(tokens), 0)) / source.layout.row_bytes
-            if rows != len(tokens):
-                raise Lost(f"it sent {rows:g} rows for {len(tokens)} tokens")
+    check = partial(_check_description, source, replica, longest)
+    with source.capture(replica, pack, True, check) as (key, next_tokens):
+        for name, length in zip(pack.names.tolist(), pack.lengths.tolist(), strict=True):
+            rows = source.store.size(object_key(key, name, 0)) / source.layout.row_bytes
+            if rows != length:
+                raise Lost(f"it sent {rows:g} rows for {length} tokens")
         last_rows = pack.starts + pack.lengths - 1
         states = source.read(key, StatesRequest(pack, np.arange(len(pack.tokens)), last_rows))
     assert states.final is not None
