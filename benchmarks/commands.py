@@ -29,6 +29,7 @@ from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_
 from benchmarks.step import make_trainer
 from draftsmith.evaluate.evaluation import EvalOptions
 from draftsmith.evaluate.loading import evaluate_files
+from draftsmith.evaluate.subject import Subject
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import load_recipe
@@ -125,7 +126,7 @@ def time_regenerating(recipe: Recipe) -> None:
 
 def time_evaluating(recipe: Recipe) -> None:
     draft, options = str(recipe.output_dir / "draft"), EvalOptions(max_new_tokens=NEW_TOKENS)
-    result = evaluate_files(recipe.target, draft, recipe.data.train, options, EVAL_PROMPTS)
+    result = evaluate_files(Subject(recipe.target, draft, recipe.data.train), options, EVAL_PROMPTS)
     print_row("`eval`, with no draft", f"{result['baseline_tokens_per_s']:.1f} tokens/s")
     print_row("`eval`, a round", f"as long as {result['acceptance_length'] / result['speedup']:.2f} tokens")
 

@@ -15,6 +15,7 @@ from draftsmith.engines.advice import serve_commands
 from draftsmith.evaluate.evaluation import EvalOptions
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.subject import Subject
 from draftsmith.report.page import save_result
 from draftsmith.run_directory import RunDirectory
 from tests.report.pages import Page
@@ -69,7 +70,9 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
     assert run == draft.parent and page["serve"].endswith(serving)
     assert "Step 0 Step 10" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2
-    result = evaluate_files(shown["recipe"].target, str(draft), prompts, EvalOptions(max_new_tokens=4))
+    result = evaluate_files(
+        Subject(shown["recipe"].target, str(draft), prompts), EvalOptions(max_new_tokens=4)
+    )
     page = Page(save_result(RunDirectory(run), "eval", result))
     assert "By category Length Rounds held-out.jsonl" in page["acceptance"] and page["serve"].endswith(
         serving

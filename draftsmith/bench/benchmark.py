@@ -4,14 +4,15 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator, Field
 
 from draftsmith.bench.compare import compare, differences
-from draftsmith.bench.options import BenchOptions, Urls
 from draftsmith.bench.replay import Pass, replay
 from draftsmith.bench.requests import RequestSet
+from draftsmith.bench.servers import Urls
 from draftsmith.bench.summary import Timing, summarise
 from draftsmith.data.template import load_template
 from draftsmith.engines.adapter import python_of
@@ -20,6 +21,7 @@ from draftsmith.engines.client import Expected, Server
 from draftsmith.engines.launch import Launcher
 from draftsmith.engines.probe import check_version, find_engine
 from draftsmith.errors import UserError
+from draftsmith.evaluate.evaluation import AnswerOptions
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import read_draft, without_copies
@@ -34,11 +36,26 @@ from draftsmith.target.info import read_target
 from draftsmith.target.sampling import Sampling
 from draftsmith.wording import count
 
+DEFAULT_REQUESTS = 32
+MIN_REQUESTS_PER_CLIENT = 4
+WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
 WARM_UP_TOKENS = 16
 COMPARED_PROMPTS, COMPARED_TOKENS = 8, 128
 RESERVED_POSITIONS = 64  # of a given server's context, for draft tokens
 
 logger = logging.getLogger(__name__)
+
+
+class BenchOptions(AnswerOptions):
+    concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
+    draft_tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], WITH_COMMAS] = ()
+    requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    compare: bool = True
+
+    def count(self, concurrency: int, prompts: int) -> int:
+        """The requests of a pass."""
+        default = max(min(prompts, DEFAULT_REQUESTS), MIN_REQUESTS_PER_CLIENT * concurrency)
+        return max(self.requests or default, concurrency)
 
 
 def bench(

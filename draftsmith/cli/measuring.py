@@ -78,10 +78,7 @@ def evaluate(
     run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft)
     run.check_writable("eval")
     warn_of_trained_prompts(subject)
-    template = subject.chat_template, subject.template_options
-    result = loading.evaluate_files(
-        subject.target, subject.draft, subject.prompts, options, limit, depth, *template
-    )
+    result = loading.evaluate_files(subject, options, limit, depth)
     show = print_json if as_json else evaluation.print_result
     show(result)
     print(printable(f"The report is {save_result(run, 'eval', result)}"), file=sys.stderr)
@@ -129,7 +126,7 @@ def bench(
 ) -> None:
     """Time vLLM or SGLang with and without a draft, at several loads."""
     loaded = read_recipe(recipe, overrides) if recipe else None
-    from draftsmith.bench.options import BenchOptions, choose_servers
+    from draftsmith.bench.servers import choose_servers
     from draftsmith.recipe.yaml_file import section_from_options
 
     section, urls = choose_servers(
@@ -141,7 +138,7 @@ def bench(
     from draftsmith.run_directory import RunDirectory
 
     options = section_from_options(
-        BenchOptions,
+        benchmark.BenchOptions,
         concurrency=concurrency or None,
         draft_tokens=draft_tokens or None,
         requests=requests,

@@ -1,27 +1,16 @@
 """Lossless speculative decoding of one prompt. Without a draft, the same loop is plain decoding."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from draftsmith.errors import UserError
+from draftsmith.models.draft import Draft
 from draftsmith.ops.device import argmax
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling, sample
-
-
-class Proposer(Protocol):
-    @property
-    def config(self) -> Any: ...
-
-    def extend(self, context: Any, aux: Tensor, next_tokens: Tensor) -> Any: ...
-
-    def propose(
-        self, context: Any, anchor: Tensor, draw: Callable[[Tensor], Tensor], min_confidence: float = 0.0
-    ) -> Tensor: ...
 
 
 @dataclass
@@ -72,7 +61,7 @@ class Verifier:
 @torch.no_grad()
 def decode(
     target: Target,
-    draft: Proposer | None,
+    draft: Draft | None,
     prompt: Sequence[int],
     verifier: Verifier,
     max_new_tokens: int,

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -17,10 +17,10 @@ from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.errors import printable
 from draftsmith.evaluate import breakdown
 from draftsmith.evaluate.breakdown import Trial
-from draftsmith.evaluate.decode import Decoded, Proposer, Verifier, decode
-from draftsmith.evaluate.options import AnswerOptions
+from draftsmith.evaluate.decode import Decoded, Verifier, decode
 from draftsmith.evaluate.prompts import Prompt
-from draftsmith.recipe.schema import Fraction
+from draftsmith.models.draft import Draft
+from draftsmith.recipe.schema import Fraction, Section
 from draftsmith.regenerate.conversation import Conversation, outline
 from draftsmith.report.page import pieces
 from draftsmith.target.model import Target
@@ -28,6 +28,15 @@ from draftsmith.target.sampling import Sampling
 from draftsmith.wording import count
 
 WARM_UP_TOKENS = 8
+
+
+class AnswerOptions(Section):
+    """How `eval` and `bench` answer prompts. cli/measuring.py describes each option."""
+
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256  # the first token comes from the prefill, with no draft
+    temperature: NonNegativeFloat = 0.0
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 class EvalOptions(AnswerOptions):
@@ -38,7 +47,7 @@ class EvalOptions(AnswerOptions):
 
 
 def evaluate(
-    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
+    target: Target, draft: Draft, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> dict[str, Any]:
     trials = list(run_trials(target, draft, template, prompts, options))
     result = summarise(trials, draft.config.depth, options)
@@ -47,7 +56,7 @@ def evaluate(
 
 def decode_prompt(
     target: Target,
-    draft: Proposer | None,
+    draft: Draft | None,
     prompt: list[int],
     limit: int,
     stop_ids: set[int],
@@ -61,11 +70,11 @@ def decode_prompt(
 
 
 def run_trials(
-    target: Target, draft: Proposer, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
+    target: Target, draft: Draft, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> Iterator[Trial]:
     """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
 
-    def timed(proposer: Proposer | None, prompt: list[int], limit: int) -> tuple[Decoded, float]:
+    def timed(proposer: Draft | None, prompt: list[int], limit: int) -> tuple[Decoded, float]:
         start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up
         result = decode_prompt(target, proposer, prompt, limit, template.stop_ids, options, answers)
         return result, time.perf_counter() - start

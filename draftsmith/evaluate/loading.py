@@ -1,7 +1,6 @@
 """Evaluate a draft and a target that are still on disk or on the Hub."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import EvalOptions, evaluate
 from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import Checkpoint, load_draft, read_draft
 from draftsmith.models.draft import Draft
 from draftsmith.ops.device import default_device
@@ -22,17 +22,12 @@ from draftsmith.target.model import Target, load_target
 
 
 def evaluate_files(
-    target: TargetSection,
-    draft: str,
-    prompts: list[str],
-    options: EvalOptions,
-    limit: int | None = None,
-    depth: int | None = None,
-    chat_template: Path | None = None,
-    template_options: dict[str, Any] | None = None,
+    subject: Subject, options: EvalOptions, limit: int | None = None, depth: int | None = None
 ) -> dict[str, Any]:
-    chats = read_prompts(prompts, limit)
-    template = load_template(target, chat_template, template_options)
+    assert subject.draft
+    target, draft = subject.target, subject.draft
+    chats = read_prompts(subject.prompts, limit)
+    template = load_template(target, subject.chat_template, subject.template_options)
     info = read_target(target)
     checkpoint = read_draft(draft, info)
     draft_id = identify_draft(draft)  # now, since a run may export again before this ends

@@ -31,8 +31,8 @@ class Subject:
     target: TargetSection
     draft: str | None
     prompts: list[str]
-    chat_template: Path | None
-    template_options: dict[str, Any]
+    chat_template: Path | None = None
+    template_options: dict[str, Any] | None = None
 
 
 def choose_subject(

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from draftsmith.bench import summary
-from draftsmith.bench.options import choose_servers
 from draftsmith.bench.replay import Pass
+from draftsmith.bench.servers import choose_servers
 from draftsmith.cli import main
 from draftsmith.engines.adapter import Acceptance
 from draftsmith.engines.client import Reply

@@ -10,6 +10,7 @@ from draftsmith.evaluate.decode import Decoded
 from draftsmith.evaluate.evaluation import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.prompts import read_prompts
+from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import write_draft
 from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_config
@@ -95,7 +96,7 @@ def test_a_cut_off_is_refused_for_a_draft_without_confidence(keys, parts, tiny_t
     write_draft(tmp_path / "draft", config, build(config, target.teacher).state_dict(), target.info)
     files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
     with pytest.raises(UserError, match="--min-confidence needs"):
-        evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions(min_confidence=0.3))
+        evaluate_files(Subject(TargetSection(model=tiny_target), *files), EvalOptions(min_confidence=0.3))
 
 
 def test_a_prompts_category_is_its_own_else_its_file(tmp_path):
@@ -118,4 +119,4 @@ def test_running_out_of_memory_names_the_remedies(parts, tiny_target, tmp_path, 
     files = str(tmp_path / "draft"), [str(write_chats(tmp_path / "chats.jsonl", 1))]
     monkeypatch.setattr("draftsmith.evaluate.evaluation.decode", run_out)
     with pytest.raises(UserError, match=r"(?s)out of memory.*--max-new-tokens.*2 GiB"):
-        evaluate_files(TargetSection(model=tiny_target), *files, EvalOptions())
+        evaluate_files(Subject(TargetSection(model=tiny_target), *files), EvalOptions())

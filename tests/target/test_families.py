@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.evaluate import evaluation as evaluation
 from draftsmith.evaluate.loading import evaluate_files
+from draftsmith.evaluate.subject import Subject
 from draftsmith.recipe.schema import Recipe, TargetSection
 from draftsmith.run.pipeline import train
 from draftsmith.target.embedding_and_head import load_embedding_and_head
@@ -53,7 +54,7 @@ def test_a_learnt_answer_is_accepted_whole_and_any_answer_is_that_of_transformer
     monkeypatch.setattr(evaluation, "run_trials", lambda *parts: trials.extend(run_trials(*parts)) or trials)
     prompts = write_lines(tmp_path / "prompts.jsonl", [learnt, unseen])
     options = evaluation.EvalOptions(max_new_tokens=ANSWER_TOKENS, baseline=False)
-    evaluate_files(recipe.target, str(draft), [prompts], options)
+    evaluate_files(Subject(recipe.target, str(draft), [prompts]), options)
 
     reference, tokenizer = AutoModelForCausalLM.from_pretrained(target), tiny.make_tokenizer()
     for row, trial in zip((learnt, unseen), trials, strict=True):

@@ -1,30 +1,10 @@
-"""What `bench` is told: how to load the servers, and which servers."""
+"""Which servers `bench` times: an engine that it starts, or two that are running."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import BeforeValidator, Field
 
 from draftsmith.errors import UserError
-from draftsmith.evaluate.options import AnswerOptions
 from draftsmith.recipe.schema import EngineSection, Recipe
-
-DEFAULT_REQUESTS = 32
-MIN_REQUESTS_PER_CLIENT = 4
-WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
-
-
-class BenchOptions(AnswerOptions):
-    concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
-    draft_tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], WITH_COMMAS] = ()
-    requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
-    compare: bool = True
-
-    def count(self, concurrency: int, prompts: int) -> int:
-        """The requests of a pass."""
-        default = max(min(prompts, DEFAULT_REQUESTS), MIN_REQUESTS_PER_CLIENT * concurrency)
-        return max(self.requests or default, concurrency)
 
 
 @dataclass(frozen=True)
