@@ -65,11 +65,7 @@ def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None)
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("Tokenising: {task.completed:,} rows"), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=None)
-        for count, row in enumerate(tokenise(tokeniser, read_rows(sources, max_rows), workers)):
-            if count % 100 == 0:
-                progress.update(task, completed=count)
-            yield row
+        yield from progress.track(tokenise(tokeniser, read_rows(sources, max_rows), workers))
 
 
 def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:

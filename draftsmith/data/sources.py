@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from draftsmith.data.json_files import read_json
-from draftsmith.data.unusable import UnusableRow
-from draftsmith.data.values import check_limits
+from draftsmith.data.values import within_limits
 from draftsmith.errors import UserError
 from draftsmith.run_directory import is_output
 
@@ -142,17 +141,9 @@ def _read(part: Path | str) -> Iterator[Row]:
     source = str(part)
     try:
         for number, value in values:
-            yield Row(source, number, _within_limits(value))
+            yield Row(source, number, within_limits(value))
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"Cannot read {source}: {error}") from None
-
-
-def _within_limits(value: Any) -> Any:
-    try:
-        check_limits(value)
-    except UnusableRow as problem:
-        return problem
-    return value
 
 
 def _read_parquet(path: Path) -> Iterator[dict]:

@@ -92,9 +92,13 @@ def decoded(value: Any) -> Any:
         raise UnusableRow(TOO_DEEP) from None
 
 
-def check_limits(row: Any) -> None:
-    if sum(len(leaf) for leaf in _leaves(row) if isinstance(leaf, str)) > MAX_ROW_CHARACTERS:
-        raise UnusableRow(TOO_LONG)
+def within_limits(row: Any) -> Any:
+    """The row, or the UnusableRow that says which limit it exceeds."""
+    try:
+        characters = sum(len(leaf) for leaf in _leaves(row) if isinstance(leaf, str))
+    except UnusableRow as problem:
+        return problem
+    return row if characters <= MAX_ROW_CHARACTERS else UnusableRow(TOO_LONG)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
