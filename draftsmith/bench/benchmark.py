@@ -52,8 +52,8 @@ class BenchOptions(AnswerOptions):
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     compare: bool = True
 
-    def count(self, concurrency: int, prompts: int) -> int:
-        """The requests of a pass."""
+    def request_count(self, concurrency: int, prompts: int) -> int:
+        """How many requests a timed pass sends."""
         default = max(min(prompts, DEFAULT_REQUESTS), MIN_REQUESTS_PER_CLIENT * concurrency)
         return max(self.requests or default, concurrency)
 
@@ -117,7 +117,8 @@ class _Bench:
         depths = sorted(
             set(self.options.draft_tokens) or {math.ceil(config.depth / part) for part in (4, 2, 1)}
         )
-        draft, flags = str(Path(self.subject.draft).expanduser()), {}
+        draft = str(Path(self.subject.draft).expanduser())
+        flags = {}
         for depth in depths:
             timed_config = replace(config, depth=depth)
             timed_config.check()
@@ -148,7 +149,7 @@ class _Bench:
         return drafting.model.owned_by or "unknown"
 
     def _workload(self, limit: int) -> RequestSet:
-        size = self.options.count(self.concurrencies[-1], len(self.chats))
+        size = self.options.request_count(self.concurrencies[-1], len(self.chats))
         return RequestSet(self.chats, self.template, size, self.options.max_new_tokens, limit)
 
     def _time_baseline(self, server: Server, workload: RequestSet) -> None:
@@ -176,7 +177,8 @@ class _Bench:
     def _time(self, server: Server, concurrency: int, description: str) -> Pass:
         settings = concurrency, self.sampling, self.template
         replay(server, _cut(self.requests, WARM_UP_TOKENS), concurrency, *settings)
-        timed = replay(server, self.requests, self.options.count(concurrency, len(self.requests)), *settings)
+        size = self.options.request_count(concurrency, len(self.requests))
+        timed = replay(server, self.requests, size, *settings)
         logger.info(
             "Concurrency %d, with %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
         )
@@ -196,7 +198,7 @@ class _Bench:
         return comparison
 
     def serve_commands(self, best: list[dict[str, Any]], engine: str) -> dict[str, str]:
-        """With the number of tokens that won at the lowest concurrency where any did."""
+        """With the best number of draft tokens at the lowest concurrency where the draft gained."""
         if not (self.checkpoint and self.subject.draft):
             return {}
         config = self.checkpoint.config

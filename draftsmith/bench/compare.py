@@ -29,11 +29,12 @@ class _Follower(Verifier):
 
     def __init__(self, served: list[int], device: torch.device) -> None:
         super().__init__(Sampling(), False, torch.Generator(device))
-        self.rest, self.agreed = torch.tensor(served, device=device), 0
+        self.rest = torch.tensor(served, device=device)
+        self.agreed = 0
 
-    def verify(self, logits: Tensor, drafts: Tensor) -> Tensor:
+    def verify(self, logits: Tensor, proposed: Tensor) -> Tensor:
         known = self.rest[: len(logits), None]  # past the answer's end, our own target decides
-        decided = super().verify(logits.scatter(1, known, torch.inf), drafts)
+        decided = super().verify(logits.scatter(1, known, torch.inf), proposed)
         passed, self.rest = self.rest[: len(decided)], self.rest[len(decided) :]
         self.agreed += int((logits[: len(passed)].argmax(-1) == passed).sum())
         return decided

@@ -22,7 +22,7 @@ from draftsmith.target.sampling import Sampling
 class Pass:
     answers: list[list[int]]  # in the requests' order
     seconds: float
-    waited: float  # the requests' seconds, summed
+    waited: float  # the sum of the requests' latencies, in seconds
     acceptance: Acceptance | None
 
     @property
@@ -52,7 +52,8 @@ def replay(
             sent[engine.counter_request] = True
         return sent if stops else sent | {"ignore_eos": True, "stop_token_ids": []}
 
-    console, before = Console(stderr=True), server.metrics()
+    console = Console(stderr=True)
+    before = server.metrics()
     replies: dict[int, Reply] = {}
     arriving = dispatch([server], range(count), body, concurrency, retries=False)
     start = end = time.perf_counter()
@@ -61,8 +62,10 @@ def replay(
         arriving, title, count, console=console, transient=True, disable=not console.is_terminal
     ):
         assert isinstance(reply, Reply)
-        replies[index], end = reply, time.perf_counter()
-    additions, after = [reply.model_extra or {} for reply in replies.values()], server.metrics()
+        replies[index] = reply
+        end = time.perf_counter()
+    additions = [reply.model_extra or {} for reply in replies.values()]
+    after = server.metrics()
     # Behind a proxy, a server may not say which engine it is.
     counts = (each.acceptance(additions, before, after) for each in SERVING_ENGINES.values())
     return Pass(

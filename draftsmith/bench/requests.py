@@ -20,7 +20,8 @@ class RequestSet:
         self, chats: Sequence[Chat], template: ChatTemplate, count: int, max_new_tokens: int, limit: int
     ) -> None:
         """`count` chats at most, drawn at random since files are often sorted by kind."""
-        self.template, self.skipped = template, Reasons()
+        self.template = template
+        self.skipped = Reasons()
         self.first_turns: list[Turn] = []
         for number, chat in random.Random(0).sample(list(enumerate(chats, 1)), len(chats)):
             name = f"prompt {number}"

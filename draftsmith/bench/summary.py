@@ -40,7 +40,7 @@ def summarise(
     return {
         "runs": runs,
         "best": [{key: run[key] for key in ("concurrency", "draft_tokens", "speedup")} for run in best],
-        "warnings": _doubts(timings, requests, stop_ids) + _too_good(runs),
+        "warnings": _doubts(timings, requests, stop_ids) + _implausible_speedups(runs),
     }
 
 
@@ -94,8 +94,8 @@ def _doubts(
     return doubts
 
 
-def _too_good(runs: list[dict[str, Any]]) -> list[str]:
-    """A round costs at least one pass of the target, so a draft cannot save more than it has accepted."""
+def _implausible_speedups(runs: list[dict[str, Any]]) -> list[str]:
+    """A round costs at least one pass of the target, so a speed-up cannot exceed the acceptance length."""
     if any(run["speedup"] > NOISE * (run["acceptance_length"] or math.inf) for run in runs):
         return [
             "A speed-up is above its acceptance length, which the draft cannot explain. The machine was "

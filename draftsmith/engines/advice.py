@@ -18,7 +18,8 @@ def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None
     """Refuse an `engine.backend` that cannot give this target's hidden states. It starts nothing."""
     if backend not in SERVING_ENGINES:
         return
-    engine, architecture = SERVING_ENGINES[backend], target_architecture(target)
+    engine = SERVING_ENGINES[backend]
+    architecture = target_architecture(target)
     serving = config.serving().get(backend)
     if not engine.can_capture(architecture, serving.method if serving else None):
         raise UserError(
@@ -34,7 +35,8 @@ def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None
 
 def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
     """For each engine, what it would refuse or compute wrongly. Empty lists if nothing."""
-    architecture, problems = target_architecture(target), {}
+    architecture = target_architecture(target)
+    problems = {}
     for key, engine in SERVING_ENGINES.items():
         if not (serving := config.serving().get(key)):
             unsupported = [config.title]
@@ -81,9 +83,9 @@ def serve_commands(
     folder: str | Path, config: DraftConfig, target: TargetInfo, target_name: str | None = None
 ) -> dict[str, str]:
     """A shell command for each engine that can serve the draft in `folder`."""
-    problems, name = serving_problems(config, target), target_name or target.name
+    problems = serving_problems(config, target)
     return {
-        key: engine.serve_command(name, str(folder), config)
+        key: engine.serve_command(target_name or target.name, str(folder), config)
         for key, engine in SERVING_ENGINES.items()
         if not problems[key]
     }

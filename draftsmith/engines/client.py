@@ -154,14 +154,11 @@ class Server(Replica):
         if self.service:
             return models[0]
         for model in models:
-            is_target = _is_same_model(model.root or model.id, expected.target)
+            loaded = model.root or model.id
+            is_target = _is_same_model(loaded, expected.target)
             if model.id == expected.served_model or (is_target and not expected.served_model):
                 if not is_target:
-                    logger.info(
-                        "Using the served model %s as the target, %s.",
-                        model.root or model.id,
-                        expected.target,
-                    )
+                    logger.info("Using the served model %s as the target, %s.", loaded, expected.target)
                 return model
         names = [m.id if m.root in (None, m.id) else f"{m.id} (from {m.root})" for m in models[:10]]
         raise UserError(
@@ -186,9 +183,9 @@ class Server(Replica):
             logger.warning("%s returns no token ids, so its answers' text is tokenised here.", self.url)
 
 
-def _parse(shape: Any, text: str) -> Any:
+def _parse(schema: Any, text: str) -> Any:
     try:
-        return shape.model_validate_json(text)
+        return schema.model_validate_json(text)
     except ValidationError as error:
         problem = error.errors()[0]
         place = "".join(f"{part}: " for part in problem["loc"])

@@ -60,7 +60,8 @@ def main(command: list[str]) -> None:
 def _copy_masked(lines: Iterable[str], command: list[str]) -> None:
     """Engines echo their arguments, in any form, so the command's own secrets are masked by value too."""
     redaction = runpy.run_path(str(Path(__file__).parents[1] / "redaction.py"))
-    redact, text = redaction["redact"], shlex.join(command)
+    redact = redaction["redact"]
+    text = shlex.join(command)
     secrets = set(WORD.findall(text)) - set(WORD.findall(redact(text)))
     for line in lines:
         for secret in secrets:

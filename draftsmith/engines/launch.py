@@ -10,7 +10,7 @@ from pathlib import Path
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.adapter import ServingEngine
 from draftsmith.engines.client import Expected, Server
-from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
+from draftsmith.engines.processes import LOOPBACK, Service, assign_gpus, free_port, stop
 from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, TargetSection
@@ -26,16 +26,17 @@ class Launcher:
     section: EngineSection
     target: TargetSection
     template: ChatTemplate
-    longest: int  # a prompt with its answer
+    longest: int  # tokens of the longest prompt with its answer
 
     @contextmanager
     def start(self, log: Path, flags: Sequence[str] = ()) -> Iterator[list[Server]]:
-        """A server for each replica. `log` gains the replica's number and a suffix."""
+        """A server for each replica. Each logs to `log` with its number and .log added."""
         engine, timeout = self.engine, self.section.timeout
-        context, variables = self.longest + SPARE_POSITIONS, engine.variables(for_capture=False)
+        context = self.longest + SPARE_POSITIONS
+        variables = engine.variables(for_capture=False)
         services: dict[str, Service] = {}
         try:
-            for index, gpus in enumerate(deal_gpus(self.section, trainers=0)):
+            for index, gpus in enumerate(assign_gpus(self.section, trainers=0)):
                 port, path = free_port(), log.with_name(f"{log.name}-{index}.log")
                 command = engine.command(self.section, self.target, context, (LOOPBACK, port), flags)
                 logger.info("Starting %s. Its log is %s", engine.name, path)

@@ -29,8 +29,9 @@ logger = logging.getLogger(__name__)
 def installed_versions(
     python: str, keys: Iterable[str], setting: str = "engine.python", for_capture: bool = False
 ) -> dict[str, str]:
-    """Of those engines that `python` has. `setting` is how the user named that interpreter."""
-    keys, script = list(keys), PRINT_VERSIONS + LOAD_TRANSPORT if for_capture else PRINT_VERSIONS
+    """The versions of those that `python` has. `setting` is how the user named that interpreter."""
+    keys = list(keys)
+    script = PRINT_VERSIONS + LOAD_TRANSPORT if for_capture else PRINT_VERSIONS
     try:
         done = subprocess.run(
             [python, "-c", script, *keys], capture_output=True, text=True, timeout=MAX_SECONDS

@@ -16,6 +16,7 @@ import torch
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection
 from draftsmith.redaction import redact
+from draftsmith.wording import count
 
 LOOPBACK = "127.0.0.1"
 # Above Mooncake's own, and below those that any connection could take while an engine is still starting.
@@ -102,18 +103,18 @@ def free_port(host: str = LOOPBACK, port: int = 0) -> int:
     raise UserError(f"Cannot listen at {problem}. Change engine.host or engine.port.")
 
 
-def deal_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:
+def assign_gpus(section: EngineSection, trainers: int) -> list[dict[str, str]]:
     """The environment that confines each replica to its GPUs."""
-    if not (count := torch.cuda.device_count()):
+    if not (present := torch.cuda.device_count()):
         return [{}] * section.replicas
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else [str(index) for index in range(count)]
-    gpus = range(trainers, count) if section.gpus is None else section.gpus
-    each = section.tensor_parallel * section.pipeline_parallel
-    if len(gpus) < each * section.replicas or max(gpus) >= count:
+    names = visible.split(",") if visible else [str(index) for index in range(present)]
+    gpus = range(trainers, present) if section.gpus is None else section.gpus
+    ranks = section.tensor_parallel * section.pipeline_parallel
+    if len(gpus) < ranks * section.replicas or max(gpus) >= present:
         raise UserError(
-            f"The engines need {each * section.replicas} of this node's {count} GPUs, and have {list(gpus)}. "
-            "Start fewer trainers, set engine.gpus, or use engine.backend=local."
+            f"The engines need {ranks * section.replicas} of this node's {count(present, 'GPU')}, and have "
+            f"{list(gpus)}. Start fewer trainers, set engine.gpus, or use engine.backend=local."
         )
-    shares = (gpus[replica * each : (replica + 1) * each] for replica in range(section.replicas))
+    shares = (gpus[replica * ranks : (replica + 1) * ranks] for replica in range(section.replicas))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in share)} for share in shares]

@@ -48,7 +48,8 @@ def send(url: str, body: dict[str, Any] | None, seconds: float, key: str | None 
         raise kind(f"no answer ({type(error).__name__}: {error})") from None
     if reply.is_success:
         return reply.text
-    status, text = reply.status_code, reply.text.replace(key, "***") if key else reply.text
+    status = reply.status_code
+    text = reply.text.replace(key, "***") if key else reply.text
     problem = f"status {status}, {' '.join(text.split())[:500]}"
     if status in (408, 409, 429, 502, 503, 504):
         raise Unavailable(problem)
@@ -75,7 +76,7 @@ class Replica:
     def __init__(self, url: str) -> None:
         self.url = url
         self.name = redact(url)  # for messages
-        self.pending: set[Future] = set()  # whoever asks removes each from here
+        self.pending: set[Future] = set()  # the caller of `submit` removes each once it is done
         self.failing_since: float | None = None
         self.pause = self.paused_until = self.chosen_at = 0.0
 

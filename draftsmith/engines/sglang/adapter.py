@@ -90,7 +90,7 @@ class SGLang(ServingEngine):
         return [reply["output_ids"][0] for reply in post("/generate", body)]
 
     def acceptance(self, replies: list[dict], before: str, after: str) -> Acceptance | None:
-        """Its own `spec_accept_length` is not used: that counts the prefill's token, and no cut round's."""
+        """Not `spec_accept_length`, which counts the prefill's token and omits a cut round's tokens."""
         rounds: Counter[int] = Counter()  # by the number of draft tokens accepted
         drafted = 0
         for reply in replies:
@@ -100,4 +100,5 @@ class SGLang(ServingEngine):
         if not (total := rounds.total()):
             return None
         depth = max(round(drafted / total), *rounds)
-        return Acceptance(total, [sum(n for count, n in rounds.items() if count > s) for s in range(depth)])
+        reached = [sum(n for accepted, n in rounds.items() if accepted > at) for at in range(depth)]
+        return Acceptance(total, reached)

@@ -1,4 +1,4 @@
-"""SGLang would return the states it captures as JSON, and only a prompt's last chunk. This sends them all."""
+"""SGLang returns hidden states as JSON, and only for a prompt's last chunk. This sends all over Mooncake."""
 
 from collections.abc import Callable
 from functools import cache

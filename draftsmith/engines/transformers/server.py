@@ -68,7 +68,8 @@ def serve(
         request = json.loads(queues.queue_pop(f"requests-{rank}"))
         if "failure" in request:
             raise UserError(request["failure"])
-        ticket, next_tokens = request["ticket"], []
+        ticket = request["ticket"]
+        next_tokens = []
         for documents in request["batches"]:
             next_tokens += stage.capture(documents, partial(writer.write, ticket) if writer else None)
         if rank == size - 1:
@@ -91,7 +92,8 @@ class _Server(ThreadingHTTPServer):
         super().__init__(address, _Handler)
         self.longest, self.rows, self.vocab_size = longest, rows, vocab_size
         self._requests, self._answers = _connect(store), _connect(store)
-        self._order, self._unanswered = threading.Lock(), SimpleQueue[Future[bytes]]()
+        self._order = threading.Lock()
+        self._unanswered = SimpleQueue[Future[bytes]]()
 
     def run(self, documents: list[list[int]], ticket: dict) -> list[int]:
         """Raises ValueError, KeyError or TypeError for a request that would end the ranks."""

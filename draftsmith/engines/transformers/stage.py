@@ -57,7 +57,7 @@ class Stage:
         self.layout, self.rank, self.stride = spec.layout(), dist.get_rank(), section.tensor_parallel
         self.is_first = self.rank < self.stride
         self.is_last = self.rank >= dist.get_world_size() - self.stride
-        self.is_writer = self.rank % self.stride == 0  # tensor-parallel ranks all hold the same states
+        self.is_writer = self.rank % self.stride == 0  # tensor-parallel ranks all hold the same hidden states
         self.part = _Part(spec.target, _load(target, section, spec.target), self.is_first)
         layers = self.part.layers[: spec.target.layers]
         own = [index for index, layer in enumerate(layers) if not isinstance(layer, nn.Identity)]
@@ -72,7 +72,8 @@ class Stage:
     @torch.no_grad()
     def capture(self, documents: list[list[int]], write: Write | None) -> list[int]:
         """A writer is given each hidden state as it is produced. The last stage returns the next tokens."""
-        waiting, last_states = iter(documents), []
+        waiting = iter(documents)
+        last_states = []
         for lengths in self.prefill.passes([len(tokens) for tokens in documents]):
             together = [next(waiting) for _ in lengths]
             final = self._run(together, partial(write, together) if write else lambda *_: None)

@@ -30,7 +30,7 @@ class Vllm(ServingEngine):
     key = "vllm"
     name = "vLLM"
     checked_version = "0.36.0"
-    min_capture_version = "0.30.0"  # 0.29 has the layout that the plugin reads, and 0.30 pipelines
+    min_capture_version = "0.30.0"  # the plugin needs 0.29's cache layout, and 0.30 for pipelines
     module = "vllm.entrypoints.cli.main"
     program = "vllm"
     norms_final_state = False

@@ -1,4 +1,4 @@
-"""vLLM keeps the states it captures as one more layer of its KV cache. This sends them from there."""
+"""vLLM keeps captured hidden states as one more layer of its KV cache. This sends them from there."""
 
 from dataclasses import dataclass, field
 from typing import Any

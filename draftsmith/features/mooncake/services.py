@@ -5,7 +5,7 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
-from draftsmith.engines.processes import LOOPBACK, Service, deal_gpus, free_port, stop
+from draftsmith.engines.processes import LOOPBACK, Service, assign_gpus, free_port, stop
 from draftsmith.engines.registry import ENGINES
 from draftsmith.engines.replica import is_ready
 from draftsmith.errors import UserError
@@ -81,7 +81,7 @@ class Services:
         variables = engine.variables(for_capture=True) | settings.as_environment()
         dtype = str(spec.target.dtype).removeprefix("torch.")  # an engine may resolve `auto` differently
         target = self.recipe.target.model_copy(update={"dtype": dtype})
-        for index, gpus in enumerate(deal_gpus(section, trainers)):
+        for index, gpus in enumerate(assign_gpus(section, trainers)):
             port = self._port(host, 1 + index)
             command = engine.capture_command(section, target, spec, settings.longest, (host, port))
             log = self._log(f"engine-{index}", host, port)
