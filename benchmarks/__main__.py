@@ -16,6 +16,7 @@ import torch
 from benchmarks import gpu
 
 EVERYWHERE = [
+    "counts",
     "step",
     "kernels",
     "capture",

@@ -25,6 +25,8 @@ from draftsmith.ops.kernels import Kernel
 class ShardedQueryRanges(QueryRanges):
     """This rank's ranges, given those of every rank of the group and the pack rows that each holds."""
 
+    holds_whole_context = False
+
     def __init__(self, everyone: list[QueryRanges], rows: list[np.ndarray], group: SequenceGroup) -> None:
         own = everyone[group.all.rank]
         super().__init__(own.starts, own.stops, own.host_positions, own.context_rows, own.device)

@@ -16,14 +16,37 @@ def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)
 
 
+def _add_and_norm(states: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    states = states + update
+    return states, _rms_norm(states, weight, eps)
+
+
+def _norm_of_sum(states: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _rms_norm(states + update, weight, eps)
+
+
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _norm_and_rotate(
-    heads: Tensor, norm: Tensor | None, eps: float, rotation: Tensor, interleaved: bool
-) -> Tensor:
-    return rotate(heads if norm is None else _rms_norm(heads, norm, eps), rotation, interleaved)
+def _make_heads(
+    projected: dict[str, Tensor],
+    addends: dict[str, Tensor],
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    rotation: Tensor,
+    interleaved: bool,
+) -> tuple[Tensor, ...]:
+    result = []
+    for name, heads in projected.items():
+        if name in addends:
+            heads = heads + addends[name].view_as(heads)
+        norm = {"q": q_norm, "k": k_norm}.get(name)
+        if norm is not None:
+            heads = _rms_norm(heads, norm, eps)
+        result.append(heads if name == "v" else rotate(heads, rotation, interleaved))
+    return tuple(result)
 
 
 class RMSNorm(nn.RMSNorm, Module):
@@ -31,6 +54,15 @@ class RMSNorm(nn.RMSNorm, Module):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.backend.fused(_rms_norm, states, self.weight, self.eps)
+
+    def of_sum(self, states: Tensor, update: Tensor) -> Tensor:
+        return self.backend.fused(_norm_of_sum, states, update, self.weight, self.eps)
+
+    def after_adding(self, states: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with a sublayer's update, and its norm."""
+        if update is None:
+            return states, self(states)
+        return self.backend.fused(_add_and_norm, states, update, self.weight, self.eps)
 
 
 class MLP(Module):
@@ -62,19 +94,23 @@ class Attention(Module):
         weights = [getattr(self, f"{name}_proj").weight for name in names]
         return dict(zip(names, project(self.backend, states, weights, columns), strict=True))
 
-    def heads(self, projected: dict[str, Tensor], rotation: Tensor) -> dict[str, Tensor]:
-        """Each as [rows, heads, head_dim], ready to attend."""
-        config, result = self.config, {}
+    def heads(
+        self, projected: dict[str, Tensor], rotation: Tensor, addends: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Each as [rows, heads, head_dim], ready to attend. `addends` come from other input columns."""
+        config, heads = self.config, {}
         for name, flat in projected.items():
             bias = getattr(self, f"{name}_proj").bias
-            heads = (flat if bias is None else flat + bias).unflatten(-1, (-1, config.head_dim))
-            if name != "v":
-                norm = getattr(self, f"{name}_norm").weight if config.qk_norm else None
-                heads = self.backend.fused(
-                    _norm_and_rotate, heads, norm, config.norm_eps, rotation, config.interleaved_rope
-                )
-            result[name] = heads
-        return result
+            heads[name] = (flat if bias is None else flat + bias).unflatten(-1, (-1, config.head_dim))
+        changing = {name: each for name, each in heads.items() if addends or name != "v"}
+        norms = [
+            norm.weight if norm and name in heads else None
+            for name, norm in (("q", self.q_norm), ("k", self.k_norm))
+        ]
+        changed = self.backend.fused(
+            _make_heads, changing, addends or {}, *norms, config.norm_eps, rotation, config.interleaved_rope
+        )
+        return heads | dict(zip(changing, changed, strict=True))
 
     def forward(
         self,
@@ -86,9 +122,8 @@ class Attention(Module):
         private: tuple[Tensor, Tensor] | None = None,
         causal: bool = False,
     ) -> Tensor:
-        """Each range has a query at its position plus each offset. See `ops.attention.attend`."""
-        kernel = ranges.kernel(self.backend, window, offsets)
-        return self.o_proj(attend(self.backend, queries, context, kernel, private, causal))
+        """See `ops.attention.attend`."""
+        return self.o_proj(attend(self.backend, queries, context, ranges, window, offsets, private, causal))
 
 
 class DecoderLayer(nn.Module):

@@ -1,5 +1,6 @@
 """The one attention primitive: a range of context keys and a few private keys, in one softmax."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,8 @@ class QueryRanges:
     """Range n sees the context rows from starts[n], where its document begins, up to stops[n]. The token
     after them is at positions[n]. A round's range stops at its anchor."""
 
+    holds_whole_context = True
+
     def __init__(
         self,
         starts: np.ndarray,
@@ -27,7 +30,7 @@ class QueryRanges:
     ) -> None:
         self.starts, self.stops, self.host_positions = starts, stops, positions
         self.context_rows, self.device = context_rows, device
-        self._kernels: dict[tuple, kernels.Kernel] = {}
+        self._kernels: dict[tuple, Callable[..., tuple[Tensor, Tensor]]] = {}
 
     @cached_property
     def positions(self) -> Tensor:
@@ -50,6 +53,20 @@ class QueryRanges:
             self._kernels[key] = self._build_kernel(backend, window, offsets)
         return self._kernels[key]
 
+    def block_kernel(
+        self, backend: Backend, window: int | None, offsets: range, causal: bool
+    ) -> Callable[..., tuple[Tensor, Tensor]]:
+        """FlexAttention over the context and over the private keys, of which each query brings one."""
+        key = (window, offsets, causal)
+        if key not in self._kernels:
+            starts, stops = self.bounds(window, offsets)
+            queries = np.arange(len(starts))
+            firsts = queries - queries % len(offsets)
+            private = np.stack([firsts, queries + 1 if causal else firsts + len(offsets)])
+            flex = kernels.Flex(backend, starts, stops, self.context_rows, self.device, private)
+            self._kernels[key] = _metered(backend, starts, stops, flex)
+        return self._kernels[key]
+
     def share(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of these ranges' own rows, in the form that kernels take."""
         return keys, values
@@ -61,7 +78,7 @@ class QueryRanges:
 
 def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: int) -> kernels.Kernel:
     """The choice waits for the first call, since it depends on the heads."""
-    kernel, pairs = None, int((stops - starts).sum())
+    kernel = None
 
     def build(queries: Tensor, values: Tensor) -> kernels.Kernel:
         for name in backend.kernels.attention:
@@ -74,31 +91,56 @@ def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys:
                 return kernels.Flex(backend, starts, stops, keys, queries.device)
         return Chunked(starts, stops)
 
-    def metered(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def chosen(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal kernel
         kernel = kernel or build(queries, values)
-        if torch.is_grad_enabled():
-            backend.flops += 12 * pairs * queries.shape[1] * queries.shape[2]
         return kernel(queries, keys, values)
 
+    return _metered(backend, starts, stops, chosen)
+
+
+def _metered(
+    backend: Backend, starts: np.ndarray, stops: np.ndarray, kernel: Callable[..., tuple[Tensor, Tensor]]
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    pairs = int((stops - starts).sum())
+
+    def metered(queries: Tensor, *keys_and_values: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            backend.flops += 12 * pairs * queries.shape[1] * queries.shape[2]
+        return kernel(queries, *keys_and_values)
+
     return metered
+
+
+def pad_context(backend: Backend, heads: Tensor) -> Tensor:
+    """Keys or values at the length that FlexAttention takes, so that no call has to pad them again."""
+    if backend.kernels.attention[:1] != ("flex",):
+        return heads
+    return kernels.pad_heads(heads, kernels.Flex.key_rows(len(heads)))
 
 
 def attend(
     backend: Backend,
     queries: Tensor,
     context: tuple[Tensor, Tensor],
-    kernel: kernels.Kernel,
+    ranges: QueryRanges,
+    window: int | None,
+    offsets: range,
     private: tuple[Tensor, Tensor] | None = None,
     causal: bool = False,
 ) -> Tensor:
-    """Queries are [ranges * slots, heads, head_dim]; private keys and values, seen only from their own
-    range, are [ranges, count, kv heads, head_dim]. If causal, slot j sees the private keys up to j."""
-    output, lse = kernel(queries, *context)
-    if private is not None:
-        queries, output, lse = (each.unflatten(0, (len(private[0]), -1)) for each in (queries, output, lse))
-        output = backend.fused(_merge_private, queries, output, lse, *private, causal).flatten(0, 1)
-    return output.flatten(1)
+    """Each range has a slot at its position plus each offset. Queries are [ranges * slots, heads, head_dim];
+    private keys and values, seen only from their own range, are [ranges, count, kv heads, head_dim].
+    If causal, slot j sees the private keys up to j."""
+    if private is None:
+        return ranges.kernel(backend, window, offsets)(queries, *context)[0].flatten(1)
+    is_block = private[0].shape[1] == len(offsets) > 1
+    if is_block and ranges.holds_whole_context and "flex" in backend.kernels.attention:
+        kernel = ranges.block_kernel(backend, window, offsets, causal)
+        return kernel(queries, *context, *(each.flatten(0, 1) for each in private))[0].flatten(1)
+    output, lse = ranges.kernel(backend, window, offsets)(queries, *context)
+    queries, output, lse = (each.unflatten(0, (-1, len(offsets))) for each in (queries, output, lse))
+    return backend.fused(_merge_private, queries, output, lse, *private, causal).flatten(0, 1).flatten(1)
 
 
 def _merge_private(

@@ -11,6 +11,22 @@ from torch.utils._pytree import tree_leaves
 MAX_VARIANTS = 128  # of one function: a variant per width, unroll step and grad mode
 
 
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, without what Dynamo would find on the tensor or through a view of it: a float32
+    gradient of bf16 values, which it refuses, or a mark that the row count varies."""
+    return _Alias.apply(tensor)
+
+
 def run_compiled(function: Callable[..., Any], args: tuple, rows_vary: bool) -> Any:
     """Only the first dimension of each activation may vary, so ragged packs compile once."""
     for leaf in tree_leaves(args):

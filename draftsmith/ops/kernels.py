@@ -5,7 +5,9 @@ No range is empty.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from draftsmith.ops.backend import Backend
+from draftsmith.ops.compiler import alias
 from draftsmith.ops.device import to_device, upcast_dtype
 from draftsmith.ops.flash import Flash, Segments, absorb_lse_gradient
 
@@ -124,49 +127,86 @@ class Runs:
 
 class Flex:
     """FlexAttention, with a block mask worked out on the host. Both lengths are rounded up to a power
-    of two so that few shapes compile; the added blocks are empty, and skipped."""
+    of two so that few shapes compile; the added blocks are empty, and skipped.
+
+    With `private_bounds`, each call also brings a private key and value for every query. They follow the
+    context's, and query n sees those from private_bounds[0, n] up to private_bounds[1, n]."""
 
     BLOCK, MIN_LENGTHS, MIN_HEAD_DIM = 128, (4096, 8192), 16
 
     def __init__(
-        self, backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: int, device: torch.device
+        self,
+        backend: Backend,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        keys: int,
+        device: torch.device,
+        private_bounds: np.ndarray | None = None,
     ) -> None:
         self.backend = backend
-        sizes = zip((len(starts), keys), self.MIN_LENGTHS, strict=True)
-        self.lengths = tuple(max(minimum, 1 << (size - 1).bit_length()) for size, minimum in sizes)
-        padding = (0, self.lengths[0] - len(starts))
-        lows = np.pad(starts, padding, constant_values=self.lengths[1]).reshape(-1, self.BLOCK, 1)
-        highs = np.pad(stops, padding).reshape(-1, self.BLOCK, 1)
-        edges = np.arange(0, self.lengths[1], self.BLOCK)
-        touched = (lows.min(1) < edges + self.BLOCK) & (highs.max(1) > edges)
-        full = (lows.max(1) <= edges) & (highs.min(1) >= edges + self.BLOCK)
-        tables = [
-            to_device(table.astype(np.int32), device)[None, None]
-            for blocks in (touched & ~full, full)
-            for table in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
-        ]
-        low, high = (to_device(bound.ravel().astype(np.int32), device) for bound in (lows, highs))
+        self.rows, self.span = _round_up(len(starts), self.MIN_LENGTHS[0]), self.key_rows(keys)
+        if private_bounds is None:
+            self.mask = self._make_mask(starts[None], stops[None], self.span, device)
+        else:
+            lows, highs = np.stack([(starts, stops), private_bounds + self.span], axis=1)
+            self.mask = self._make_mask(lows, highs, self.span + self.rows, device)
+
+    @classmethod
+    def key_rows(cls, keys: int) -> int:
+        return _round_up(keys, cls.MIN_LENGTHS[1])
+
+    def _make_mask(self, lows: np.ndarray, highs: np.ndarray, keys: int, device: torch.device) -> BlockMask:
+        """`lows` and `highs` are [ranges of each query, queries]."""
+        padding, by_block = ((0, 0), (0, self.rows - lows.shape[1])), (len(lows), -1, self.BLOCK, 1)
+        lows = np.pad(lows, padding, constant_values=keys).reshape(by_block)
+        highs = np.pad(highs, padding).reshape(by_block)
+        edges = np.arange(0, keys, self.BLOCK)
+        touched = ((lows.min(2) < edges + self.BLOCK) & (highs.max(2) > edges)).any(0)
+        full = ((lows.max(2) <= edges) & (highs.min(2) >= edges + self.BLOCK)).any(0)
+        partial = touched & ~full
+
+        def send(array: np.ndarray) -> Tensor:
+            return to_device(array.astype(np.int32), device)
+
+        tables: dict[str, Any] = {}
+        for name, blocks in (("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T)):
+            tables[f"{name}_num_blocks"] = send(blocks.sum(1)[None, None])
+            tables[f"{name}_indices"] = send(np.argsort(~blocks, axis=1, kind="stable")[None, None])
+        bounds = [(send(low.ravel()), send(high.ravel())) for low, high in zip(lows, highs, strict=True)]
 
         def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key >= low[query]) & (key < high[query])
+            return reduce(or_, [(key >= low[query]) & (key < high[query]) for low, high in bounds])
 
-        self.mask = BlockMask.from_kv_blocks(
-            tables[0], tables[1], tables[2], tables[3], BLOCK_SIZE=self.BLOCK, mask_mod=is_visible
+        return BlockMask(
+            seq_lengths=(self.rows, keys), **tables, BLOCK_SIZE=(self.BLOCK, self.BLOCK), mask_mod=is_visible
         )
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        (rows, span), head_dim = self.lengths, queries.shape[-1]
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *private: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        count, _, head_dim = queries.shape
         if spare := max(self.MIN_HEAD_DIM - head_dim, 0):
             queries = queries * (self.MIN_HEAD_DIM / head_dim) ** 0.5  # it scales by the padded width
-        padded = [
-            F.pad(tensor, (0, spare, 0, 0, 0, length - len(tensor)))
-            for tensor, length in ((queries, rows), (keys, span), (values, span))
-        ]
-        options = flex_options(queries) if queries.is_cuda else {}
-        output, lse = self.backend.fused(
-            flex_region, padded, {"block_mask": self.mask, "kernel_options": options}, rows_vary=False
-        )
-        return output[: len(queries), :, :head_dim], lse[: len(queries)]
+        seen = [pad_heads(tensor, self.span, spare) for tensor in (keys, values)]
+        if private:
+            seen = [
+                torch.cat([shared, pad_heads(own, self.rows, spare)])
+                for shared, own in zip(seen, private, strict=True)
+            ]
+        tiling = {"block_mask": self.mask, "kernel_options": flex_options(queries) if queries.is_cuda else {}}
+        inputs = [pad_heads(queries, self.rows, spare), *seen]
+        output, lse = self.backend.fused(flex_region, inputs, tiling, rows_vary=False)
+        return output[:count, :, :head_dim], lse[:count]
+
+
+def _round_up(size: int, minimum: int) -> int:
+    return max(minimum, 1 << (size - 1).bit_length())
+
+
+def pad_heads(heads: Tensor, rows: int, spare_width: int = 0) -> Tensor:
+    if len(heads) == rows and not spare_width:
+        return alias(heads.contiguous())
+    return F.pad(heads, (0, spare_width, 0, 0, 0, rows - len(heads)))
 
 
 def flex_options(queries: Tensor) -> dict[str, int]:

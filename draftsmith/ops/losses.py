@@ -38,11 +38,17 @@ class Objective:
 
 
 class TeacherDistribution(NamedTuple):
-    """The target's distribution at some rows."""
+    """The target's distribution at some rows. Compiled code keeps the logits, since their bf16 is exact and
+    half the size of float32 probabilities. Uncompiled code keeps the probabilities, to make them once."""
 
-    probabilities: Tensor  # [rows, draft vocabulary], adding up to 1
+    table: Tensor  # [rows, draft vocabulary]
+    lse: Tensor | None  # [rows] if the table holds logits
     entropy: Tensor  # [rows]
     mass: Tensor | None  # [rows] the share of the whole distribution that the draft's vocabulary holds
+
+    def probabilities(self, rows: Tensor) -> Tensor:
+        found = F.embedding(rows, self.table)
+        return found if self.lse is None else (found - self.lse[rows][..., None]).exp()
 
 
 class Scores(NamedTuple):
@@ -56,11 +62,26 @@ class Scores(NamedTuple):
     extra_loss: Tensor | None = None  # still attached to the graph
 
 
-def teacher_distribution(logits: Tensor, whole_lse: Tensor | None) -> TeacherDistribution:
-    log_p = logits.log_softmax(-1, dtype=upcast_dtype(logits))
-    mass = None if whole_lse is None else (logits[:, 0] - log_p[:, 0] - whole_lse).exp().clamp(max=1)
+def teacher_distribution(backend: Backend, logits: Tensor, whole_lse: Tensor | None) -> TeacherDistribution:
+    probabilities, lse, *rest = backend.fused(_teach, logits, whole_lse, not backend.kernels.compile)
+    if probabilities is None:
+        return TeacherDistribution(logits, lse, *rest)
+    return TeacherDistribution(probabilities, None, *rest)
+
+
+def _teach(
+    logits: Tensor, whole_lse: Tensor | None, with_probabilities: bool
+) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
+    log_p, lse = _log_softmax(logits)
+    mass = None if whole_lse is None else (lse - whole_lse).exp().clamp(max=1)
     p = log_p.exp()
-    return TeacherDistribution(p, -(log_p.mul_(p)).sum(-1), mass)
+    return p if with_probabilities else None, lse, -(log_p.mul_(p)).sum(-1), mass
+
+
+def _log_softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """With the log-sum-exp, at no further pass."""
+    log_probabilities = logits.log_softmax(-1, dtype=upcast_dtype(logits))
+    return log_probabilities, logits[..., 0] - log_probabilities[..., 0]
 
 
 def score_logits(
@@ -88,18 +109,18 @@ def _score(
     with_overlap: bool,
 ) -> tuple[Scores, Tensor]:
     terms = objective.terms
-    log_q = logits.log_softmax(-1, dtype=upcast_dtype(logits))
+    log_q, lse = _log_softmax(logits)
     has_label, label_index = labels >= 0, labels.clamp(min=0)[..., None]
-    label_log_q = log_q.gather(-1, label_index)[..., 0]
+    label_log_q = logits.gather(-1, label_index)[..., 0] - lse
     weights = _position_weights(label_log_q.exp() * has_label, alive, objective)
-    q, overlap = log_q.exp(), None
+    q, overlap = log_q.exp_(), None
 
     # The gradient is ce (q - label) + kl (q - p) - gain * (the overlap's gradient), slot by slot.
     ce = has_label.to(q.dtype) * terms.get("ce", 0.0)
     kl = torch.full_like(ce, terms.get("kl", 0.0))
     loss, q_factor = -ce * label_log_q, None
     if distribution is not None:
-        p = F.embedding(row_of, distribution.probabilities)
+        p = distribution.probabilities(row_of)
         if with_overlap:
             true_p = p if distribution.mass is None else p * distribution.mass[row_of][..., None]
             overlap = torch.minimum(q, true_p).sum(-1)
@@ -116,7 +137,9 @@ def _score(
             q_factor = gain * q_below.sum(-1, keepdim=True)
         has_kl = "kl" in terms or "lk_hybrid" in terms
         if has_kl:
-            loss = loss - kl * (log_q.mul_(p).sum(-1) + distribution.entropy[row_of])
+            # Over the logits, not log q, so that a compiled sum shares the pass that finds the log-sum-exp.
+            cross_entropy = lse - (p * logits).sum(-1)
+            loss = loss + kl * (cross_entropy - distribution.entropy[row_of])
 
     from_q = ((ce + kl) * weights)[..., None]
     gradient = q.mul_(from_q if q_factor is None else from_q + q_factor)

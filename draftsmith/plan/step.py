@@ -56,11 +56,12 @@ def silent_world(section: ParallelSection, ranks: int, rank: int) -> World:
 def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bool = True) -> StepBytes:
     """Runs the context, then the last tile and its last chunk, as if the others had gone before."""
     marks, held = {}, []
+    kernels = job.kernels or KernelChoice.asked_for(job.recipe.train, is_gpu)
     with Ledger() as ledger:
-        trainer = _empty_trainer(job, world, is_gpu, ledger)
+        trainer = empty_trainer(job, world, Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger))
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
-    micro_batch = _micro_batch(pack, tiling, world)
+    micro_batch = plan_pack(pack, tiling, world)
     pairs = [int((tile.ranges.stops - tile.ranges.starts).sum()) for tile in micro_batch.tiles]
     last_chunk = micro_batch.tiles[-1].chunks[-1]
     micro_batch = replace(micro_batch, tiles=[replace(micro_batch.tiles[-1], chunks=[last_chunk])])
@@ -79,7 +80,7 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
     trainer.draft.hidden = hidden  # type: ignore[method-assign, assignment]
     with ledger, torch.set_grad_enabled(is_training):
-        states = _empty_states(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
+        states = empty_states(job, micro_batch, trainer.scorer.needs_teacher or not is_training)
         marks["features"] = ledger.live
         if is_training:
             trainer.update(trainer.accumulate([Batch(micro_batch, lambda: states, True)]), lr=1.0)
@@ -100,21 +101,21 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
 
 def count_operations(job: Job, pack: Pack) -> int:
     """Floating-point operations of the draft's forward and backward passes over a pack."""
-    job, world = replace(job, kernels=KernelChoice(True, ("flex",))), World(device=META)
+    kernels, world = KernelChoice(True, ("flex",)), World(device=META)
     with Ledger() as ledger:
-        trainer = _empty_trainer(job, world, True, ledger)
+        trainer = empty_trainer(job, world, Rehearsal(kernels, as_gpu=True, ledger=ledger))
         untiled = replace(trainer.tiling, tile_rows=1 << 40, chunk_rows=1 << 40)
-        micro_batch = _micro_batch(pack, untiled, world)
-        states = _empty_states(job, micro_batch, trainer.scorer.needs_teacher)
+        micro_batch = plan_pack(pack, untiled, world)
+        states = empty_states(job, micro_batch, trainer.scorer.needs_teacher)
         trainer.accumulate([Batch(micro_batch, lambda: states, True)])
     return trainer.backend.flops
 
 
-def _micro_batch(pack: Pack, tiling: Tiling, world: World) -> MicroBatch:
+def plan_pack(pack: Pack, tiling: Tiling, world: World) -> MicroBatch:
     return make_micro_batch(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
 
 
-def _empty_trainer(job: Job, world: World, is_gpu: bool, ledger: Ledger) -> Trainer:
+def empty_trainer(job: Job, world: World, backend: Rehearsal) -> Trainer:
     recipe, target = job.recipe, job.target
     with META:
         embedding = torch.empty(target.vocab_size, target.hidden_size, dtype=target.dtype)
@@ -122,14 +123,13 @@ def _empty_trainer(job: Job, world: World, is_gpu: bool, ledger: Ledger) -> Trai
         draft = build(job.config, Teacher(embedding, embedding if is_tied else torch.empty_like(embedding)))
     if job.config.own_head:
         draft.lm_head.requires_grad_(recipe.draft.train_head)
-    kernels = job.kernels or KernelChoice.asked_for(recipe.train, is_gpu)
     objective = resolve_objective(recipe.loss, job.config.algorithm)
-    trainer = Trainer(draft, objective, recipe.train, world, Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger))
+    trainer = Trainer(draft, objective, recipe.train, world, backend)
     _ = draft.head_weight  # a head borrowed in another dtype is copied at its first use
     return trainer
 
 
-def _empty_states(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
+def empty_states(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
     width, layers = job.target.hidden_size, len(job.config.aux_layers)
     aux = torch.empty(len(micro_batch.aux_rows), layers * width, dtype=job.target.dtype, device=META)
     return HiddenStates(aux, aux.new_empty(len(micro_batch.final_rows), width) if with_final else None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from draftsmith.distributed.group import Group
 from draftsmith.ops.backend import CPU_ROWS, Backend
@@ -111,7 +112,7 @@ class Rehearsal(Backend):
             return region(*args)
         if region is flex_region:
             return _flex(*args)
-        peak, tensors = self.ledger.peak, [each for each in args if isinstance(each, Tensor)]
+        peak, tensors = self.ledger.peak, [each for each in tree_leaves(args) if isinstance(each, Tensor)]
         has_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         result = _Fused.apply(lambda: region(*args), *tensors) if has_backward else region(*args)
         self.ledger.peak = max(peak, self.ledger.live)

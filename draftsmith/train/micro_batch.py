@@ -45,6 +45,7 @@ class Tile:
     tokens: Tensor  # [distinct rows]
     finals: Tensor  # [distinct rows] index into the micro-batch's final rows
     row_of: Tensor  # [rounds, depth] index into the distinct rows
+    previous: Tensor  # [rounds, depth] the token before each label
     labels: Tensor  # [rounds, depth]
     alive: Tensor  # [rounds, depth] false from the first draft token that lies outside the answer
     chunks: list[Chunk]
@@ -130,6 +131,7 @@ def _make_tile(
         "tokens": pack.tokens[rows],
         "finals": np.searchsorted(final_rows, rows),
         "row_of": row_of,
+        "previous": pack.tokens[previous],
         "labels": pack.tokens[previous + 1],
         "alive": alive,
     }

@@ -7,7 +7,8 @@ logits follow the chunk, whatever the length of the pack. Nothing is computed tw
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from draftsmith.distributed.group import Group
 from draftsmith.features.source import HiddenStates
-from draftsmith.models.draft import Draft
+from draftsmith.models.draft import Context, Draft
+from draftsmith.ops.attention import pad_context
 from draftsmith.ops.device import argmax, to_device, upcast, upcast_dtype
 from draftsmith.ops.losses import Objective, TeacherDistribution, score_logits, teacher_distribution
 from draftsmith.train.micro_batch import Chunk, MicroBatch, Tile
@@ -33,6 +35,17 @@ class Totals:
     @classmethod
     def zeros(cls, depth: int, device: torch.device) -> "Totals":
         return cls(torch.zeros(6 + depth, dtype=torch.float64, device=device))
+
+
+class Outcome(NamedTuple):
+    """Of some rounds. Each is [rounds, depth]."""
+
+    loss: Tensor
+    weights: Tensor
+    guesses: Tensor  # draft ids
+    expected: Tensor  # the labels, or in validation the target's own choices
+    labels: Tensor
+    alive: Tensor
 
 
 def needs_teacher(draft: Draft, objective: Objective) -> bool:
@@ -69,7 +82,7 @@ class Scorer:
             totals.tokens += len(micro_batch.pack.tokens)
             totals.skipped += (~is_finite).sum()
         aux = states.aux.to(self.draft.norm.weight.dtype)
-        with _cut(self.draft.encode(aux, micro_batch.next_tokens, micro_batch.ranges, None)) as context:
+        with _cut(self._encode(aux, micro_batch)) as context:
             for number, tile in enumerate(micro_batch.tiles, 1):
                 tile = replace(tile, alive=tile.alive & is_finite[tile.documents, None])
                 sizes = [chunk.rounds.stop - chunk.rounds.start for chunk in tile.chunks]
@@ -77,16 +90,22 @@ class Scorer:
                     self.draft.hidden(context, tile.ranges, tile.tokens, tile.row_of).split(sizes),
                     is_shared=False,
                 ) as hiddens:
-                    for chunk, hidden in zip(tile.chunks, hiddens, strict=True):
-                        self._score_chunk(hidden, tile, chunk, states.final, totals)
+                    outcomes = [
+                        self._score_chunk(hidden, tile, chunk, states.final)
+                        for chunk, hidden in zip(tile.chunks, hiddens, strict=True)
+                    ]
+                    self._add_up(Outcome(*map(torch.cat, zip(*outcomes, strict=True))), totals)
                     if on_last_backward and number == len(micro_batch.tiles):
                         on_last_backward()
 
-    def _score_chunk(
-        self, hidden: Tensor, tile: Tile, chunk: Chunk, final: Tensor | None, totals: Totals
-    ) -> None:
+    def _encode(self, aux: Tensor, micro_batch: MicroBatch) -> Context:
+        context = self.draft.encode(aux, micro_batch.next_tokens, micro_batch.ranges, None)
+        pad = partial(pad_context, self.draft.backend)
+        return context._replace(layers=[(pad(keys), pad(values)) for keys, values in context.layers])
+
+    def _score_chunk(self, hidden: Tensor, tile: Tile, chunk: Chunk, final: Tensor | None) -> Outcome:
         labels, alive = tile.labels[chunk.rounds], tile.alive[chunk.rounds]
-        previous = tile.tokens[tile.row_of[chunk.rounds]]
+        previous = tile.previous[chunk.rounds]
         row_of = tile.row_of[chunk.rounds] - chunk.rows.start
         is_training, distribution, expected = torch.is_grad_enabled(), None, labels
         if self.needs_teacher or not is_training:
@@ -94,7 +113,6 @@ class Scorer:
             distribution, choices = self._teach(final[tile.finals[chunk.rows]], is_training)
             if choices is not None:
                 expected = choices[row_of]
-                totals.agreed += ((expected == labels) & alive)[:, 0].sum()
 
         logits = self.draft.logits(hidden, previous)
         scores, gradient = score_logits(
@@ -115,27 +133,31 @@ class Scorer:
             gradients.append(self.objective.extra_weight * scores.weights)
         if is_training:
             torch.autograd.backward(outputs, gradients)
+        return Outcome(loss, scores.weights, scores.guesses, expected, labels, alive)
 
-        totals.loss += (loss * scores.weights).sum()
-        totals.weight += scores.weights.sum()
-        totals.rounds += alive[:, 0].sum()
-        is_right = (scores.guesses == self.draft_ids[expected]) & alive
+    def _add_up(self, outcome: Outcome, totals: Totals) -> None:
+        totals.loss += (outcome.loss * outcome.weights).sum()
+        totals.weight += outcome.weights.sum()
+        totals.rounds += outcome.alive[:, 0].sum()
+        if not torch.is_grad_enabled():
+            totals.agreed += ((outcome.expected == outcome.labels) & outcome.alive)[:, 0].sum()
+        is_right = (outcome.guesses == self.draft_ids[outcome.expected]) & outcome.alive
         totals.accepted += is_right.cumprod(-1).sum(0)
 
     def _teach(self, final: Tensor, is_training: bool) -> tuple[TeacherDistribution | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's
         vocabulary are computed only when something depends on them."""
-        fused = self.draft.backend.fused
+        backend = self.draft.backend
         if self.kept_teacher is not None and is_training:
-            return fused(teacher_distribution, self.kept_teacher.logits(final), None), None
+            return teacher_distribution(backend, self.kept_teacher.logits(final), None), None
         logits = self.draft.teacher.logits(final)
         choices = None if is_training else argmax(logits)
         if not self.needs_teacher:
             return None, choices
         if self.kept is None:
-            return fused(teacher_distribution, logits, None), choices
+            return teacher_distribution(backend, logits, None), choices
         kept_logits = logits.index_select(1, self.kept)
-        return fused(teacher_distribution, kept_logits, fused(_logsumexp, logits)), choices
+        return teacher_distribution(backend, kept_logits, backend.fused(_logsumexp, logits)), choices
 
 
 def _logsumexp(logits: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class Trainer:
             use_fp8(draft, world.device)
         self.scorer = Scorer(draft, objective, world.sequence.all)
         self.stopwatch = Stopwatch(world.device)
-        self.tiling = choose_tiling(draft.config, section, world.device.type == "cuda")
+        self.tiling = choose_tiling(draft.config, section, self.backend.is_gpu(draft.norm.weight))
         self._totals, self._norms = self._new_totals(), list[torch.Tensor]()
         self._failure: Exception | None = None
 
@@ -171,8 +171,10 @@ def _quality(totals: Totals) -> Metrics:
 
 
 def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> Tiling:
-    """The recipe's sizes, else the usual ones for the device."""
-    tile_bytes, chunk_logits = (min(config.layers, 2) << 31, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
+    """The recipe's sizes, else the usual ones for the device. Each tile reads and writes every weight's
+    gradient, so a GPU's start at the size for 80 GB, and the planner halves them until they fit the card."""
+    gpu_tile_bytes = min(config.layers, 2) * (8 if section.use_planner else 2) << 30
+    tile_bytes, chunk_logits = (gpu_tile_bytes, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
     row_values = config.layers * (10 * config.hidden_size + 3 * config.intermediate_size)
     return Tiling(
         depth=config.depth,

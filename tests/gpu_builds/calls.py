@@ -70,6 +70,9 @@ def record_calls():
             calls += [
                 call for call in record("eagle3", head_width=head_width, **option) if call.region not in usual
             ]
+    # With the context split over ranks, a block's private keys are merged outside FlexAttention.
+    for head_width in HEAD_WIDTHS:
+        calls += [call for call in record("dflash", head_width=head_width, ring=2) if "merge" in call.region]
     return list({call.layout: call for call in calls}.values()), reached
 
 

@@ -19,10 +19,13 @@ MIN_FP8_CAPABILITY = 89
 MAX_STACK = 2048  # bytes a thread; torch's own tiles reach 15,000
 
 
-def build_flex(card, width, dtype=torch.bfloat16):
+def build_flex(card, width, dtype=torch.bfloat16, is_block=False):
     def attend():
-        kernel = kernels.Flex(COMPILING, np.zeros(3000, int), np.arange(1, 3001), 8000, GPU)
-        shapes = [(3000, 32, width), (8000, 8, width), (8000, 8, width)]
+        stops = np.arange(1, 4097)
+        private = np.stack([stops - 1, stops]) if is_block else None
+        kernel = kernels.Flex(COMPILING, np.zeros_like(stops), stops, 8000, GPU, private)
+        shapes = [(4096, 32, width), (8000, 8, width), (8000, 8, width)]
+        shapes += [(4096, 8, width), (4096, 8, width)] if is_block else []
         kernel(*(torch.empty(shape, dtype=dtype, device=GPU, requires_grad=True) for shape in shapes))
 
     built = [kernel for kernel in build(card, attend) if kernel.name.startswith("triton_tem")]
@@ -32,8 +35,9 @@ def build_flex(card, width, dtype=torch.bfloat16):
 
 @each_card
 @each_width
-def test_flex_attention_fits_and_spills_little(card, width):
-    built = build_flex(card, width)
+@pytest.mark.parametrize("is_block", [False, True], ids=["context", "block"])
+def test_flex_attention_fits_and_spills_little(card, width, is_block):
+    built = build_flex(card, width, is_block=is_block)
     assert not misfits(card, built)
     assert max(kernel.stack for kernel in built) <= MAX_STACK
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.group import ALONE
 from draftsmith.features.source import HiddenStates
-from draftsmith.ops.backend import Backend
+from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.device import argmax
 from draftsmith.ops.losses import Objective, score_logits, teacher_distribution
 from draftsmith.train.scoring import Scorer, Totals
@@ -80,14 +80,21 @@ def test_the_confidence_loss_reaches_neither_its_label_nor_the_markov_bias():
     ]
 
 
-def test_a_draft_near_its_teacher_gets_an_accurate_gradient_from_bf16_logits():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_draft_near_its_teacher_gets_an_accurate_gradient_from_bf16_logits(is_compiled):
     torch.manual_seed(0)
     teacher = (torch.randn(4, 4096) * 3).bfloat16()
     logits = (teacher + 0.05 * torch.randn(4, 4096)).bfloat16()
     rows, objective = torch.arange(4)[None], Objective({"kl": 1.0}, decay=1)
-    _, gradient = score_logits(
-        Backend(), logits[None], rows, rows >= 0, rows, teacher_distribution(teacher, None), objective, False
-    )
+    backend = Backend(KernelChoice(compile=is_compiled))
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        distribution = teacher_distribution(backend, teacher, None)
+        scores, gradient = score_logits(
+            backend, logits[None], rows, rows >= 0, rows, distribution, objective, False
+        )
+    assert distribution.table.dtype == (torch.bfloat16 if is_compiled else torch.float32)
+    log_p, log_q = teacher.double().log_softmax(-1), logits.double().log_softmax(-1)
+    assert (scores.loss[0] - (log_p.exp() * (log_p - log_q)).sum(-1)).abs().max() < 5e-5
     expected = logits.double().softmax(-1) - teacher.double().softmax(-1)
     assert (gradient[0] - expected).norm() < 0.005 * expected.norm()
 

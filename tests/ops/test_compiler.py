@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from draftsmith.ops.backend import Backend, KernelChoice
+from draftsmith.ops.compiler import alias
 from draftsmith.ops.matmul import gradient_buffer
 
 
@@ -26,6 +27,19 @@ def test_a_bf16_weight_adds_up_its_gradient_in_float32():
     for value in (128, 0.5):
         scale(torch.full((2, 4), value, dtype=torch.bfloat16), weight).sum().backward()
     assert gradient.tolist() == [257] * 4  # which bf16 cannot hold
+
+
+def test_an_alias_hides_a_float32_gradient_and_a_varying_row_count():
+    keys = torch.ones(4, 2, dtype=torch.bfloat16, requires_grad=True)
+    gradient, backend = gradient_buffer(keys), Backend(KernelChoice(compile=True))
+    torch._dynamo.maybe_mark_dynamic(keys, 0)
+
+    def double(heads):
+        torch._dynamo.comptime.comptime.assert_static(heads.shape[0])
+        return heads * 2
+
+    backend.fused(double, alias(keys), rows_vary=False).sum().backward()
+    assert alias(keys).data_ptr() == keys.data_ptr() and (gradient == 2).all()
 
 
 def test_the_thread_of_a_backward_pass_may_compile_many_variants():

@@ -132,6 +132,21 @@ def test_a_draft_that_prefers_flash_matches_its_twin(variant, suits, flash_calls
     assert bool(flash_calls) == suits
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("variant", ["dflash", "dflash-sliding", "dflash-two-way-window", "eagle3-deep"])
+def test_a_draft_on_flex_attention_matches_its_twin(variant, monkeypatch):
+    """A block's private keys go through FlexAttention too. Its uncompiled reference stands in."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(kernels.Flex, "MIN_LENGTHS", (128, 128))
+    if variant.startswith("dflash"):
+        monkeypatch.delattr(attention, "_merge_private")
+    draft, objective = cases.make_draft(variant), Objective({"kl": 1.0}, 0.8)
+    batch = cases.make_pack(draft.config)
+    draft.set_backend(Backend(KernelChoice(attention=("flex",))))
+    result = cases.fast(draft, objective, *batch, tile_rows=60)
+    cases.assert_matches(result, cases.slow(draft, objective, *batch))
+
+
 def test_torchs_flash_kernel_is_offered_only_heads_that_it_takes():
     def find(dtype=torch.bfloat16, width=128, value_width=128, softcap=None, as_gpu=True):
         heads = (torch.empty(4, 2, size, dtype=dtype, device="meta") for size in (width, value_width))
@@ -142,13 +157,17 @@ def test_torchs_flash_kernel_is_offered_only_heads_that_it_takes():
     assert not any([*refused, *(find(width=size, value_width=size) for size in (20, 512))])
 
 
-def test_the_block_mask_covers_what_torch_finds_and_no_partial_block_is_called_full():
-    ours = kernels.Flex(Backend(), *random_ranges(700, 1500), 1500, torch.device("cpu")).mask
-    theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, 1024, 2048, "cpu")
+@pytest.mark.parametrize("slots", [None, 7])
+def test_the_block_mask_covers_what_torch_finds_and_no_partial_block_is_called_full(slots):
+    firsts = None if slots is None else np.arange(700) // slots * slots
+    private = None if slots is None else np.stack([firsts, firsts + slots])
+    ours = kernels.Flex(Backend(), *random_ranges(700, 1500), 1500, torch.device("cpu"), private).mask
+    theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, 1024, 3072 if slots else 2048, "cpu")
 
-    def full_blocks(mask):
-        rows = zip(mask.full_kv_indices[0, 0], mask.full_kv_num_blocks[0, 0], strict=True)
-        return [indices[:count].tolist() for indices, count in rows]
+    def blocks(mask, table):
+        counts, indices = (getattr(mask, f"{table}_{part}")[0, 0] for part in ("num_blocks", "indices"))
+        return [row[:count].tolist() for row, count in zip(indices, counts, strict=True)]
 
-    assert ours.seq_lengths == theirs.seq_lengths and torch.equal(ours.to_dense(), theirs.to_dense())
-    assert full_blocks(ours) == full_blocks(theirs) and any(full_blocks(ours))
+    assert ours.seq_lengths == theirs.seq_lengths and ours.BLOCK_SIZE == theirs.BLOCK_SIZE
+    for table in ("kv", "full_kv", "q", "full_q"):  # the backward pass reads the last two
+        assert blocks(ours, table) == blocks(theirs, table) and any(blocks(ours, table))

@@ -23,9 +23,13 @@ class BlockLayer(DecoderLayer):
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__(config, config.hidden_size)
 
-    def forward(self, states: Tensor, attention: Callable[[Tensor], Tensor], slots: int) -> Tensor:
-        states = states + attention(self.input_layernorm(states))
-        return states + self.mlp(self.post_attention_layernorm(states))
+    def forward(
+        self, states: Tensor, update: Tensor | None, attention: Callable[[Tensor], Tensor], slots: int
+    ) -> tuple[Tensor, Tensor]:
+        """Takes and gives the residual stream with an update that the next norm is to add."""
+        states, normed = self.input_layernorm.after_adding(states, update)
+        states, normed = self.post_attention_layernorm.after_adding(states, attention(normed))
+        return states, self.mlp(normed)
 
 
 class DFlash(Draft):
@@ -84,6 +88,7 @@ class DFlash(Draft):
 
             return attention
 
-        for index, layer in enumerate(self.stack):
-            states = layer(states, attention_of(index), slots)
-        return self.norm(states.unflatten(0, (-1, slots))[:, -config.depth :])
+        states, update = self.stack[0](states, None, attention_of(0), slots)
+        for index, layer in enumerate(self.stack[1:], 1):
+            states, update = layer(states, update, attention_of(index), slots)
+        return self.norm.of_sum(states, update).unflatten(0, (-1, slots))[:, -config.depth :]

@@ -57,9 +57,13 @@ class ConvolvedLayer(BlockLayer):
         super().__init__(config)
         self.attention_conv, self.mlp_conv = BlockConvolution(config), BlockConvolution(config)
 
-    def forward(self, states: Tensor, attention: Callable[[Tensor], Tensor], slots: int) -> Tensor:
-        states = states + self.attention_conv(self.input_layernorm(states), attention, slots)
-        return states + self.mlp_conv(self.post_attention_layernorm(states), self.mlp, slots)
+    def forward(
+        self, states: Tensor, update: Tensor | None, attention: Callable[[Tensor], Tensor], slots: int
+    ) -> tuple[Tensor, Tensor]:
+        states, normed = self.input_layernorm.after_adding(states, update)
+        update = self.attention_conv(normed, attention, slots)
+        states, normed = self.post_attention_layernorm.after_adding(states, update)
+        return states, self.mlp_conv(normed, self.mlp, slots)
 
 
 class Selector(Module):

@@ -21,13 +21,18 @@ Projections = dict[str, Tensor]
 
 
 class Layer(DecoderLayer):
-    def read(self, state: Tensor, token_share: Projections, names: str) -> tuple[Tensor, Projections]:
-        """The residual, and the projections named."""
-        return state, self.self_attn.project(self.input_layernorm(state), names)
+    """Its input and output are a state, with an update that the next norm is to add."""
 
-    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
-        state = residual + attended
-        return state + self.mlp(self.post_attention_layernorm(state))
+    def read(
+        self, state: Tensor, update: Tensor | None, token_share: Projections, names: str, rotation: Tensor
+    ) -> tuple[Tensor, Projections]:
+        """The residual, and the heads named."""
+        state, normed = self.input_layernorm.after_adding(state, update)
+        return state, self.self_attn.heads(self.self_attn.project(normed, names), rotation)
+
+    def finish(self, residual: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        state, normed = self.post_attention_layernorm.after_adding(residual, attended)
+        return state, self.mlp(normed)
 
 
 class FirstLayer(Layer):
@@ -39,11 +44,13 @@ class FirstLayer(Layer):
         self.config = config
         self.hidden_norm = RMSNorm(config.hidden_size, config.norm_eps)
 
-    def read(self, state: Tensor, token_share: Projections, names: str) -> tuple[Tensor, Projections]:
-        normed = self.hidden_norm(state)
+    def read(
+        self, state: Tensor, update: Tensor | None, token_share: Projections, names: str, rotation: Tensor
+    ) -> tuple[Tensor, Projections]:
+        state, normed = self.hidden_norm.after_adding(state, update)
         state_share = self.self_attn.project(normed, names, slice(self.config.hidden_size, None))
-        projections = {name: state_share[name] + token_share[name] for name in names}
-        return normed if self.config.norm_before_residual else state, projections
+        heads = self.self_attn.heads(state_share, rotation, token_share)
+        return normed if self.config.norm_before_residual else state, heads
 
 
 class Eagle3(Draft):
@@ -70,22 +77,25 @@ class Eagle3(Draft):
         state = first_state = self.fc(aux)
         rotation = self.rotary(ranges.positions - 1)
         token_share = self._token_share(next_tokens, "qkv" if self.config.layers > 1 else "kv")
-        layers = []
+        layers, update = [], None
         for index, (layer, window) in enumerate(zip(self.stack, self.config.windows, strict=True)):
             is_last = layer is self.stack[-1]  # no later layer needs its output
-            residual, projections = layer.read(state, token_share, "kv" if is_last else "qkv")
-            heads = layer.self_attn.heads(projections, rotation)
+            residual, heads = layer.read(state, update, token_share, "kv" if is_last else "qkv", rotation)
             layers.append(append_keys(past, index, heads, ranges))
             if not is_last:
                 attended = layer.self_attn(heads["q"], layers[-1], ranges, window, range(-1, 0))
-                state = layer.finish(residual, attended)
+                state, update = layer.finish(residual, attended)
         return Context(layers, [torch.cat([past.states[0], first_state]) if past else first_state])
 
     def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
-        shares = self._token_share(tokens, "qkv")
+        by_step = row_of.t().flatten()
+        shares = {
+            name: share.index_select(0, by_step).split(len(row_of))
+            for name, share in self._token_share(tokens, "qkv").items()
+        }
 
         def share_at(step: int, names: str) -> Projections:
-            return {name: shares[name].index_select(0, row_of[:, step]) for name in names}
+            return {name: shares[name][step] for name in names}
 
         return torch.stack(list(self._unroll(context, ranges, share_at)), dim=1)
 
@@ -108,21 +118,30 @@ class Eagle3(Draft):
         self, context: Context, ranges: QueryRanges, share_at: Callable[[int, str], Projections]
     ) -> Iterator[Tensor]:
         state = context.states[0].index_select(0, ranges.last_rows)
-        earlier: list[list[Projections]] = [[] for _ in self.stack]
-        for step in range(self.config.depth):
+        offsets = torch.arange(-1, self.config.depth - 1, device=state.device)
+        rotations = self.rotary((offsets[:, None] + ranges.positions).flatten()).split(len(state))
+        private: list[tuple[Tensor, Tensor] | None] = [None] * len(self.stack)
+        for step, rotation in enumerate(rotations):
             names = "qkv" if step else "q"  # step 0's key and value are in the context
-            token_share, rotation = share_at(step, names), self.rotary(ranges.positions + (step - 1))
-            for layer, window, keys, own in zip(
-                self.stack, self.config.windows, context.layers, earlier, strict=True
-            ):
-                residual, projections = layer.read(state, token_share, names)
-                heads, private = layer.self_attn.heads(projections, rotation), None
+            token_share, update = share_at(step, names), None
+            for index, (layer, window) in enumerate(zip(self.stack, self.config.windows, strict=True)):
+                residual, heads = layer.read(state, update, token_share, names, rotation)
                 if step:
-                    own.append(heads)
-                    private = (torch.stack([h["k"] for h in own], 1), torch.stack([h["v"] for h in own], 1))
-                attended = layer.self_attn(heads["q"], keys, ranges, window, range(step - 1, step), private)
-                state = layer.finish(residual, attended)
-            hidden = self.norm(state)
-            yield hidden
+                    private[index] = _append_private(private[index], heads)
+                attended = layer.self_attn(
+                    heads["q"], context.layers[index], ranges, window, range(step - 1, step), private[index]
+                )
+                state, update = layer.finish(residual, attended)
+            assert update is not None
             if self.config.norm_output:
-                state = hidden
+                state = hidden = self.norm.of_sum(state, update)
+            else:
+                state, hidden = self.norm.after_adding(state, update)
+            yield hidden
+
+
+def _append_private(earlier: tuple[Tensor, Tensor] | None, heads: Projections) -> tuple[Tensor, Tensor]:
+    keys, values = heads["k"][:, None], heads["v"][:, None]
+    if earlier is None:
+        return keys, values
+    return torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)
