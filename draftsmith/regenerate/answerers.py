@@ -1,7 +1,6 @@
 """Who writes regenerated answers: the target in this process, given servers, or an engine started here."""
 
 import gc
-import itertools
 from collections import deque
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
@@ -74,10 +73,10 @@ class _Local:
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, None]]:
         size, sampling = self.recipe.regenerate.batch_size, Sampling.of(self.recipe.regenerate)
         try:
-            for first in turns:
-                self.waiting += [first, *itertools.islice(turns, size * WINDOW_BATCHES - 1)]
-                for turn in generate(self.target, self.waiting, sampling, self.stop_ids, size):
-                    yield turn, None
+            for turn in generate(
+                self.target, self.waiting, sampling, self.stop_ids, size, more=turns, read_ahead=size * WINDOW_BATCHES
+            ):
+                yield turn, None
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU ran out of memory. Lower regenerate.batch_size from {size}, or {USE_AN_ENGINE}. "

@@ -1,15 +1,19 @@
 """Batched decoding with the in-process target."""
 
+import itertools
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.target.kv_cache import SPARE_POSITIONS, KVCache
 from draftsmith.target.model import Target
+from draftsmith.target.paged_cache import PAGE, PagedCache, Stream, pages_for
+from draftsmith.target.prefill import Prefill
 from draftsmith.target.sampling import Sampling
 
 PREFILL_TOKENS = {"cpu": 1024}  # per pass; a CPU is fastest while activations stay in its cache
@@ -28,6 +32,9 @@ class GenerationRequest:
     def length(self) -> int:
         return len(self.prompt) + len(self.answer)
 
+    def is_answered(self, stop_ids: Collection[int]) -> bool:
+        return self.answer[-1] in stop_ids or len(self.answer) >= self.max_new_tokens
+
 
 R = TypeVar("R", bound=GenerationRequest)
 
@@ -39,24 +46,112 @@ def generate(
     stop_ids: Collection[int],
     batch_size: int,
     cache_tokens: int | None = None,
+    more: Iterable[R] = (),
+    read_ahead: int = 1,
 ) -> Iterator[R]:
-    """Empty `waiting`, yielding each request once answered. The caller may append to it meanwhile.
+    """Answer `waiting` and then `more`, yielding each once answered. The caller may add to `waiting` meanwhile.
 
-    A batch holds at most `cache_tokens` positions, padding included, or else a single request.
+    The cache holds about `cache_tokens` positions at most, or else a single request. `more` is read as the
+    batch has room, or `read_ahead` at a time for a target whose batches must be of like lengths.
     """
+    more = iter(more)
+    if Prefill(target, compile_=False).can_pack:
+        yield from _generate_paged(target, waiting, more, sampling, stop_ids, batch_size, cache_tokens)
+        return
     cache_tokens = cache_tokens or _affordable_tokens(target)
+    while True:
+        waiting.extend(itertools.islice(more, read_ahead))
+        if not waiting:
+            return
+        yield from _generate_padded(target, waiting, sampling, stop_ids, batch_size, cache_tokens)
+
+
+def _generate_paged(
+    target: Target,
+    waiting: list[R],
+    more: Iterator[R],
+    sampling: Sampling,
+    stop_ids: Collection[int],
+    batch_size: int,
+    cache_tokens: int | None,
+) -> Iterator[R]:
+    """Each pass decodes a token of every answer, and runs pieces of the prompts that have joined."""
+    cache = PagedCache(target)
+    cache.run([Stream(np.zeros(1, np.int64))], [1])
+    page_bytes = sum(pool[0].nbytes for layer in cache.layers for pool in layer)
+    max_pages = cache_tokens // PAGE if cache_tokens else _affordable_bytes(target) // page_bytes
+    running: dict[R, Stream] = {}
+    finished: list[Stream] = []  # in the last pass, so that their pages are still whole
+    while True:
+        pages = sum(pages_for(request.length) for request in running)
+        while pages > max_pages and len(running) > 1:
+            request, _ = running.popitem()
+            pages -= pages_for(request.length)
+            waiting.insert(0, request)
+
+        room = PREFILL_TOKENS.get(target.device.type, 8192)
+        counts = [min(len(stream.tokens) - stream.cached, room) for stream in running.values()]
+        room -= sum(count for count in counts if count > 1)
+        while len(running) < batch_size:
+            if not waiting and room > 0:
+                waiting.extend(itertools.islice(more, 1))
+            if not waiting:
+                break
+            # The last to be added may be a chat's next turn, whose prefix is about to be overwritten.
+            request = waiting[-1]
+            stream = Stream(np.array(request.prompt + request.answer))
+            stream.reuse_prefix([*finished, *running.values()])
+            pages += pages_for(request.length)
+            is_next_turn = any(stream.cached >= old.cached // 2 for old in finished)
+            spare = 0 if is_next_turn else 2 * len(running)  # pages for the answers to grow into
+            if running and (pages + spare > max_pages or (room <= 0 and not is_next_turn)):
+                break
+            running[waiting.pop()] = stream
+            counts.append(min(request.length - stream.cached, max(room, 1)))
+            room -= counts[-1]
+        if not running:
+            return
+
+        final = cache.run(list(running.values()), counts)
+        requests = list(running)
+        rows = [row for row, request in enumerate(requests) if running[request].cached == request.length]
+        finished = []
+        if not rows:
+            continue
+        ready = [requests[row] for row in rows]
+        for request, token in zip(ready, _choose(target, sampling, ready, final[rows]).tolist(), strict=True):
+            request.answer.append(token)
+            running[request].tokens = np.append(running[request].tokens, token)
+            if request.is_answered(stop_ids):
+                finished.append(running.pop(request))
+                yield request
+
+
+def _choose(target: Target, sampling: Sampling, requests: list[R], final: Tensor) -> Tensor:
+    uniform = torch.tensor([request.randomness.random() for request in requests], dtype=torch.float64)
+    return sampling.choose(target.logits(final), uniform)
+
+
+def _generate_padded(
+    target: Target,
+    waiting: list[R],
+    sampling: Sampling,
+    stop_ids: Collection[int],
+    batch_size: int,
+    cache_tokens: int,
+) -> Iterator[R]:
+    """Batch after batch, for a target whose sequences cannot share a row, such as a recurrent one."""
     while waiting:
         batch = _take_batch(waiting, batch_size, cache_tokens)
         cache, mask, final = _prefill(target, batch)
         stragglers = len(batch) // 8
         live = set(batch)
         while True:
-            uniform = torch.tensor([r.randomness.random() for r in batch], dtype=torch.float64)
-            tokens = sampling.choose(target.logits(final), uniform)
+            tokens = _choose(target, sampling, batch, final)
             for request, token in zip(batch, tokens.tolist(), strict=True):
                 if request in live:
                     request.answer.append(token)
-                    if token in stop_ids or len(request.answer) >= request.max_new_tokens:
+                    if request.is_answered(stop_ids):
                         live.remove(request)
                         yield request
             is_full = len(batch) > 1 and mask.numel() >= cache_tokens
@@ -114,7 +209,11 @@ def _affordable_tokens(target: Target) -> int:
     target.run(target.probe_tokens(1)[None], cache=cache)
     held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     token_bytes = max(1, sum(part.nbytes for part in held if part is not None))
+    return _affordable_bytes(target) // token_bytes
+
+
+def _affordable_bytes(target: Target) -> int:
     if target.device.type != "cuda":
-        return CPU_CACHE_BYTES // token_bytes
+        return CPU_CACHE_BYTES
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(target.device)[0] // 2 // token_bytes
+    return torch.cuda.mem_get_info(target.device)[0] // 2
