@@ -14,14 +14,6 @@ from draftsmith.errors import Interrupted, UserError, printable
 from draftsmith.launcher import end_with_launcher
 from draftsmith.redaction import redact
 
-# Only the rank that regenerates writes to these, and it may be any rank.
-ANY_RANK_LOGGERS = (
-    "draftsmith.engines.launch",
-    "draftsmith.engines.client",
-    "draftsmith.engines.dispatch",
-    "draftsmith.regenerate.regeneration.progress",
-)
-
 app = typer.Typer(
     help="Train speculative-decoding drafts that vLLM and SGLang serve.",
     epilog="To begin: draftsmith example demo",
@@ -51,7 +43,7 @@ class _LogHandler(logging.Handler):
     """Looks up stderr for each line, since a progress bar replaces it to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if os.environ.get("RANK", "0") == "0" or record.name.startswith(ANY_RANK_LOGGERS):
+        if os.environ.get("RANK", "0") == "0":
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             print(printable(redact(prefix + record.getMessage())), file=sys.stderr)
 

@@ -110,6 +110,8 @@ def regenerate(recipe: RecipeFile, overrides: Overrides = None, as_json: AsJson 
     from draftsmith.run_directory import RunDirectory
 
     summary = regeneration.regenerate(loaded)
+    if os.environ.get("RANK", "0") != "0":
+        return
     if as_json:
         print_json(summary)
     elif not loaded.data.regenerate:

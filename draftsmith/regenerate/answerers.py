@@ -1,6 +1,7 @@
 """Who writes regenerated answers: the target in this process, given servers, or an engine started here."""
 
 import gc
+import logging
 from collections import deque
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
@@ -11,15 +12,16 @@ import torch
 
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
+from draftsmith.engines.adapter import python_of
 from draftsmith.engines.client import Expected, Server, completion
 from draftsmith.engines.dispatch import dispatch
 from draftsmith.engines.launch import Launcher
-from draftsmith.engines.probe import find_engine
-from draftsmith.engines.registry import SERVING_ENGINES
+from draftsmith.engines.probe import find_engine, installed_versions
+from draftsmith.engines.registry import ENGINE_NAMES, SERVING_ENGINES
 from draftsmith.engines.replica import Refusal
 from draftsmith.errors import UserError
 from draftsmith.ops.device import default_device
-from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.schema import EngineSection, Recipe
 from draftsmith.regenerate.conversation import Turn
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.generate import generate
@@ -29,6 +31,8 @@ from draftsmith.target.sampling import Sampling
 WINDOW_BATCHES = 16  # read ahead, so that prompts of like length can share a batch
 REFUSED = "the server refuses it"
 USE_AN_ENGINE = "set engine.backend=vllm or sglang with engine.tensor_parallel, or give regenerate.urls"
+
+logger = logging.getLogger(__name__)
 
 
 class Answerer(Protocol):
@@ -40,21 +44,48 @@ class Answerer(Protocol):
         """Yield each turn with its answer filled in, or with why it has none."""
 
 
+def is_served(recipe: Recipe, target: Target | None) -> bool:
+    """If so, one rank drives the servers. If not, every rank runs the target."""
+    return bool(recipe.regenerate.urls) or (recipe.engine.backend in SERVING_ENGINES and not target)
+
+
+def suggest_engine(recipe: Recipe) -> None:
+    if default_device().type != "cuda":
+        return
+    for key in installed_versions(python_of(recipe.engine), SERVING_ENGINES):
+        logger.info(
+            f"{ENGINE_NAMES[key]} is installed, and is built to generate faster than this process. "
+            f"To use it, stop this, run `draftsmith regenerate RECIPE engine.backend={key}`, and then train. "
+            "The answers so far are kept."
+        )
+        return
+
+
+def on_every_gpu(section: EngineSection) -> EngineSection:
+    """Training has not begun, so unless the recipe says how many replicas to start, start all that fit."""
+    if "replicas" in section.model_fields_set:
+        return section
+    gpus = torch.cuda.device_count() if section.gpus is None else len(section.gpus)
+    fitting = gpus // (section.tensor_parallel * section.pipeline_parallel)
+    return section.model_copy(update={"replicas": max(fitting, 1)})
+
+
 @contextmanager
 def open_answerer(
-    recipe: Recipe, tokeniser: RowTokeniser, target: Target | None = None
+    recipe: Recipe, tokeniser: RowTokeniser, target: Target | None, share: int
 ) -> Iterator[Answerer]:
-    options, section = recipe.regenerate, recipe.engine
+    """`share` is this rank's part of the chats. It takes no more at once, so that the others get theirs."""
+    options, section = recipe.regenerate, on_every_gpu(recipe.engine)
     if options.urls:
         expected = Expected(recipe.target.model, tokeniser.template, options.served_model)
         yield _Served(recipe, tokeniser, [Server(url, expected, section.timeout) for url in options.urls])
-    elif section.backend in SERVING_ENGINES and not target:
+    elif is_served(recipe, target):
         engine, _ = find_engine(section)
         launcher = Launcher(engine, section, recipe.target, tokeniser.template, tokeniser.max_length)
         with launcher.start(RunDirectory.of(recipe).logs / "regenerate") as servers:
             yield _Served(recipe, tokeniser, servers)
     else:
-        local = _Local(recipe, tokeniser, target)
+        local = _Local(recipe, tokeniser, target, share)
         yield local
         del local.target
         gc.collect()
@@ -62,8 +93,8 @@ def open_answerer(
 
 
 class _Local:
-    def __init__(self, recipe: Recipe, tokeniser: RowTokeniser, target: Target | None) -> None:
-        self.recipe, self.stop_ids = recipe, tokeniser.template.stop_ids
+    def __init__(self, recipe: Recipe, tokeniser: RowTokeniser, target: Target | None, share: int) -> None:
+        self.recipe, self.stop_ids, self.share = recipe, tokeniser.template.stop_ids, share
         self.waiting: list[Turn] = []
         try:
             self.target = target or load_target(recipe.target, default_device())
@@ -71,10 +102,14 @@ class _Local:
             raise UserError(f"The target does not fit on one GPU, so {USE_AN_ENGINE}.\n{error}") from None
 
     def answer(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, None]]:
-        size, sampling = self.recipe.regenerate.batch_size, Sampling.of(self.recipe.regenerate)
+        size, sampling = (
+            min(self.recipe.regenerate.batch_size, self.share),
+            Sampling.of(self.recipe.regenerate),
+        )
+        window = min(size * WINDOW_BATCHES, self.share)
         try:
             for turn in generate(
-                self.target, self.waiting, sampling, self.stop_ids, size, more=turns, read_ahead=size * WINDOW_BATCHES
+                self.target, self.waiting, sampling, self.stop_ids, size, more=turns, read_ahead=window
             ):
                 yield turn, None
         except torch.OutOfMemoryError as error:

@@ -5,6 +5,8 @@ import hashlib
 import json
 import logging
 import os
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -59,6 +61,8 @@ class RegeneratedFile:
                 raise UserError(f"{path} was made {difference}. {REMEDY}")
             self.offsets[key] = offset
             self.authors.add(made_with.get(FINGERPRINT) or made_with[NAME])
+        self.work_path = path.with_name(f".{path.name}.work")
+        self.collect()
         if author.fingerprint and author.name in self.authors and author.name not in self.notes.targets:
             self.notes.targets[author.name] = author.fingerprint
             self.save_notes()
@@ -116,8 +120,27 @@ class RegeneratedFile:
         return key in self.offsets
 
     def append(self, key: str, row: dict[str, Any]) -> None:
-        stamped = {"regenerated": {"key": key, "settings": self.settings}, **row}
-        self._append_line(key, json.dumps(stamped).encode() + b"\n")
+        self._append_line(key, stamped_line(key, self.settings, row))
+
+    def new_work_folder(self) -> Path:
+        """For the backlog and other ranks' answers. Its name is new, so no node has cached its absence."""
+        folder = self.work_path / uuid.uuid4().hex
+        folder.mkdir(parents=True)
+        return folder
+
+    def collect(self) -> None:
+        """Take in what other ranks answered, in this run or a killed one."""
+        for part in sorted(self.work_path.glob("*/rank-*")):
+            with part.open("r+b") as file, part.open("rb") as lines:
+                for key, offset, made_with in _scan(part, file):
+                    if difference := self._difference(made_with):
+                        raise UserError(f"{self.work_path} was made {difference}. Move that folder away.")
+                    if key not in self.offsets:
+                        self._append_line(key, _line_at(lines, offset))
+                        self.authors.add(made_with.get(FINGERPRINT) or made_with[NAME])
+        if self.work_path.exists():
+            flush(self.path)
+            shutil.rmtree(self.work_path, ignore_errors=True)  # NFS keeps what a dying rank still holds open
 
     def _append_line(self, key: str, line: bytes) -> None:
         self.offsets[key] = self.file.seek(0, os.SEEK_END)
@@ -139,6 +162,10 @@ class RegeneratedFile:
     def _copy(self, keys: Iterable[str], path: Path, mode: str) -> None:
         with path.open(mode) as file:
             file.writelines(_line_at(self.file, self.offsets[key]) for key in keys)
+
+
+def stamped_line(key: str, settings: dict[str, Any], row: dict[str, Any]) -> bytes:
+    return json.dumps({"regenerated": {"key": key, "settings": settings}, **row}).encode() + b"\n"
 
 
 def _scan(path: Path, file: BinaryIO) -> Iterator[tuple[str, int, dict[str, Any]]]:
@@ -165,11 +192,17 @@ def _line_at(file: BinaryIO, offset: int) -> bytes:
 
 
 @contextmanager
-def open_regenerated(
-    path: Path, author: Author, settings: dict[str, Any], inputs: list[str]
-) -> Iterator[RegeneratedFile]:
-    """One process at a time. The lock is a file of its own, since sorting replaces the data file."""
+def writing(path: Path) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error}. The same command resumes.") from None
+
+
+@contextmanager
+def locked(path: Path, inputs: list[str]) -> Iterator[None]:
+    """One command at a time. The lock is a file of its own, since sorting replaces the data file."""
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _refuse_input(path, inputs)
         lock = FileLock(path.with_name(f".{path.name}.lock"))
@@ -178,10 +211,8 @@ def open_regenerated(
         except Timeout:
             logger.info("Waiting for another process that is writing %s", path)
             held = lock.acquire()
-        with held, path.open("a+b") as file:
-            yield RegeneratedFile(path, file, author, settings)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error}. The same command resumes.") from None
+        with held:
+            yield
 
 
 def _refuse_input(path: Path, inputs: list[str]) -> None:

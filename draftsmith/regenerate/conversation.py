@@ -9,6 +9,9 @@ from draftsmith.data.template import ChatTemplate
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.target.generate import GenerationRequest
 
+TOOL_RESULT = "a tool's result belongs to the old answer's call"  # a key in `regenerate --json`
+WORDING = {TOOL_RESULT: "a tool result follows a regenerated answer"}  # in messages
+
 
 def parse_chat(value: Any) -> Chat:
     chat = parse_row(value)
@@ -61,7 +64,7 @@ class Conversation:
         """Raises UnusableRow if the chat cannot go on."""
         context = self._context()
         if any(message["role"] == "tool" for message in context):
-            raise UnusableRow("a tool result follows a regenerated answer")
+            raise UnusableRow(TOOL_RESULT)
         prompt = self.template.prompt(self.messages + context, self.tools)
         room = self.max_length - len(prompt)
         if room < 1:

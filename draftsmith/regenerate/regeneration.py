@@ -1,26 +1,29 @@
 """Replace the answers in the training chats with the target's own."""
 
 import hashlib
-import itertools
 import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from draftsmith.data.sources import read_rows
+from draftsmith.data.sources import identify, read_rows
 from draftsmith.data.tokenise import RowTokeniser
-from draftsmith.data.unusable import Reasons, UnusableRow
+from draftsmith.data.unusable import MAX_PLACES, Reasons, UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import Recipe
-from draftsmith.regenerate.answerers import REFUSED, Answerer, open_answerer
-from draftsmith.regenerate.chat_file import Author, RegeneratedFile, open_regenerated
-from draftsmith.regenerate.conversation import Conversation, Turn, outline, parse_chat
+from draftsmith.regenerate.answerers import REFUSED, Answerer, is_served, open_answerer, suggest_engine
+from draftsmith.regenerate.backlog import read_backlog, write_backlog
+from draftsmith.regenerate.chat_file import Author, RegeneratedFile, locked, stamped_line, writing
+from draftsmith.regenerate.conversation import WORDING, Conversation, Turn, outline, parse_chat
+from draftsmith.regenerate.receipt import read_receipt, write_receipt
+from draftsmith.regenerate.team import Team, join_team
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.model import Target
@@ -31,53 +34,104 @@ LOG_SECONDS = 60
 MAX_REFUSED, MAX_REFUSED_SHARE = 100, 0.1  # past both, the fault is the server's and not the rows'
 
 logger = logging.getLogger(__name__)
-progress_logger = logger.getChild("progress")
 
 
 def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
     """Answer the chats that the regenerated file lacks. Nothing is loaded or started if there are none.
 
-    Of the ranks of a run, whichever locks the file first does the work, and frees the GPUs before it lets go.
+    Every rank of a run calls this. The first reads the input and owns the file, and the others help it.
     """
-    job = _Job(recipe)
-    # A first pass refuses unreadable sources before anything is written, and sizes the progress bar.
-    total = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
-    if recipe.data.regenerate and recipe.data.validation:
-        _check_validation(recipe, job.tokeniser)
-    path = RunDirectory.of(recipe).regenerated
-    with open_regenerated(path, _author(recipe), job.settings(), recipe.data.train) as file:
-        turns = job.first_turns(file)
-        if first := next(turns, None):
-            progress_logger.info("Regenerating the answers of %s with the target.", count(total, "chat"))
-            console = Console(stderr=True)
-            with (
-                open_answerer(recipe, job.tokeniser, target) as answerer,
-                Progress(console=console, disable=not console.is_terminal, transient=True) as progress,
-            ):
-                bar = progress.add_task("Regenerating", total=total)
-                for conversation in job.answer(answerer, itertools.chain([first], turns)):
-                    file.append(conversation.key, conversation.as_row())
-                    progress.update(bar, completed=job.counts["generated"] + job.counts["resumed"])
-        if job.refused:
-            file.notes.refused |= job.refused
-            file.save_notes()
-        stale = file.keep(job.keys)
-        rows = len(file.offsets) - stale
+    with join_team() as team:
+        if team.rank == 0:
+            summary = _lead(_Job(recipe, team, target))
+            team.send("summary", summary)
+            return summary
+        if backlog := team.receive("backlog", 0):
+            _help(_Job(recipe, team, target), backlog)
+        return team.receive("summary", 0)
 
-    counts = job.counts
-    if not counts["generated"] + counts["resumed"]:
+
+def _lead(job: "_Job") -> dict[str, Any]:
+    recipe, data = job.recipe, job.recipe.data
+    inputs = identify(data.train)
+    if data.regenerate and data.validation:
+        _check_validation(recipe, job.tokeniser)
+    path, author = RunDirectory.of(recipe).regenerated, _author(recipe)
+    request = _digest([data.train, inputs, data.max_rows, author.fingerprint, job.settings()])
+    with locked(path, data.train):
+        summary = read_receipt(path, request)
+        if summary and (job.is_training or REFUSED not in summary["dropped"]):
+            job.team.send("backlog", None)
+            summary |= {"file": str(path)}
+        else:
+            with path.open("a+b") as handle:
+                summary = _complete(job, RegeneratedFile(path, handle, author, job.settings()))
+            if author.fingerprint:
+                later = dict.fromkeys([*job.counts, "stale"], 0) | {
+                    "resumed": summary["rows"],
+                    "shortened": {},
+                }
+                write_receipt(path, request, summary | later)
+
+    Reasons(summary["dropped"]).warn("chat", "could not be regenerated")
+    shortened = {WORDING.get(reason, reason): entry for reason, entry in summary["shortened"].items()}
+    Reasons(shortened).warn("chat", "ended early")
+    if summary["generated"]:
+        logger.info("%s holds %s.", path, count(summary["rows"], "chat"))
+    if summary["cut"]:
+        cut = count(summary["cut"], "new answer was", "new answers were")
+        logger.info("%s cut at regenerate.max_new_tokens or data.max_length.", cut)
+    return summary
+
+
+def _complete(job: "_Job", file: RegeneratedFile) -> dict[str, Any]:
+    team, folder = job.team, file.new_work_folder()
+    total = write_backlog(folder, job.missing_chats(file))
+    ranks = team.size if total and not is_served(job.recipe, job.target) else 1
+    share = -(-total // ranks)
+    backlog = {
+        "folder": folder.relative_to(file.path.parent).as_posix(),
+        "share": share,
+        "settings": file.settings,
+    }
+    team.send("backlog", backlog if ranks > 1 else None)
+    if total:
+        on_ranks = f", on {ranks} ranks" if ranks > 1 else ""
+        logger.info("Regenerating the answers of %s with the target%s.", count(total, "chat"), on_ranks)
+        if not is_served(job.recipe, job.target):
+            suggest_engine(job.recipe)
+        console = Console(stderr=True)
+        with (
+            Progress(console=console, disable=not console.is_terminal, transient=True) as progress,
+            closing(job.work(folder, share)) as conversations,  # an error here must stop the engines too
+        ):
+            bar = progress.add_task("Regenerating", total=share)
+            for conversation in conversations:
+                file.append(conversation.key, conversation.as_row())
+                progress.advance(bar)
+    for rank in range(1, ranks):
+        job.add_tally(team.receive("tally", rank))
+    file.collect()
+    if job.refused:
+        file.notes.refused |= job.refused
+        file.save_notes()
+    stale = file.keep(job.keys)
+    if not job.counts["generated"] + job.counts["resumed"]:
         raise job.dropped.error("No row of data.train can be regenerated.")
-    job.dropped.warn("chat", "could not be regenerated")
-    job.shortened.warn("chat", "ended early")
     if stale:
         logger.info("Moved %s, no longer in the data, to %s.", count(stale, "chat"), file.unused_path)
-    if counts["generated"]:
-        logger.info("%s holds %s.", path, count(rows, "chat"))
-    if counts["cut"]:
-        cut = count(counts["cut"], "new answer was", "new answers were")
-        logger.info("%s cut at regenerate.max_new_tokens or data.max_length.", cut)
-    reasons = {"dropped": dict(job.dropped), "shortened": dict(job.shortened)}
-    return {"file": str(path), "rows": rows, "stale": stale, **counts, **reasons}
+    return {"file": str(file.path), "rows": len(file.offsets) - stale, "stale": stale, **job.tally()}
+
+
+def _help(job: "_Job", backlog: dict[str, Any]) -> None:
+    """Each answer goes straight to a file of this rank's own, which outlasts any rank's death."""
+    folder = RunDirectory.of(job.recipe).regenerated.parent / backlog["folder"]
+    path = folder / f"rank-{job.team.rank}"
+    with writing(path):
+        for conversation in job.work(folder, backlog["share"]):
+            with path.open("ab") as file:
+                file.write(stamped_line(conversation.key, backlog["settings"], conversation.as_row()))
+    job.team.send("tally", job.tally())
 
 
 def _author(recipe: Recipe) -> Author:
@@ -96,8 +150,10 @@ def _check_validation(recipe: Recipe, tokeniser: RowTokeniser) -> None:
 
 
 class _Job:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.options = recipe, recipe.regenerate
+    def __init__(self, recipe: Recipe, team: Team, target: Target | None) -> None:
+        self.recipe, self.options, self.team, self.target = recipe, recipe.regenerate, team, target
+        # A late answer to a dropped row would change the data, and the run could no longer resume.
+        self.is_training = any(RunDirectory.of(recipe).checkpoints.glob("*"))
         self.tokeniser = RowTokeniser(recipe)
         self.template = self.tokeniser.template
         self.keys: list[str] = []  # in the input's order
@@ -116,10 +172,22 @@ class _Job:
             **{f"regenerate.{key}": getattr(self.options, key) for key in SHAPING_KEYS},
         }
 
-    def first_turns(self, file: RegeneratedFile) -> Iterator[Turn]:
+    def tally(self) -> dict[str, Any]:
+        return {**self.counts, "dropped": dict(self.dropped), "shortened": dict(self.shortened)}
+
+    def add_tally(self, tally: dict[str, Any]) -> None:
+        for name in self.counts:
+            self.counts[name] += tally[name]
+        for reasons, others in ((self.dropped, tally["dropped"]), (self.shortened, tally["shortened"])):
+            for reason, other in others.items():
+                entry = reasons.setdefault(reason, other | {"count": 0, "places": []})
+                entry["count"] += other["count"]
+                entry["places"] = (entry["places"] + other["places"])[:MAX_PLACES]
+
+    def missing_chats(self, file: RegeneratedFile) -> Iterator[dict[str, Any]]:
+        """The first has room for an answer. The rest are tokenised only by the rank that takes them."""
         copies: Counter[str] = Counter()
-        # A late answer to a dropped row would change the data, and the run could no longer resume.
-        is_training = any(RunDirectory.of(self.recipe).checkpoints.glob("*"))
+        has_work = False
         for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows):
             place = f"{row.source}:{row.number}"
             try:
@@ -132,15 +200,42 @@ class _Job:
                 if file.has(key):
                     self.counts["resumed"] += 1
                     continue
-                if is_training and key in file.notes.refused:
+                if self.is_training and key in file.notes.refused:
                     raise UnusableRow(REFUSED, file.notes.refused[key])
-                limits = (self.options.max_new_tokens, self.tokeniser.max_length)
                 category = row.value.get("category") if isinstance(row.value, dict) else None
-                yield Conversation(
-                    messages, chat.tools, self.template, *limits, key, place, category
-                ).next_turn()
+                category = category if isinstance(category, str) else None
+                missing = {
+                    "outline": messages,
+                    "tools": chat.tools,
+                    "key": key,
+                    "place": place,
+                    "category": category,
+                }
+                if not has_work:
+                    self._first_turn(missing)
+                    has_work = True
+                yield missing
             except UnusableRow as error:
                 self.dropped.add(place, error)
+
+    def _first_turn(self, chat: dict[str, Any]) -> Turn:
+        new, longest = self.options.max_new_tokens, self.tokeniser.max_length
+        return Conversation(
+            template=self.template, max_new_tokens=new, max_length=longest, **chat
+        ).next_turn()
+
+    def _first_turns(self, chats: Iterator[dict[str, Any]]) -> Iterator[Turn]:
+        for chat in chats:
+            try:
+                yield self._first_turn(chat)
+            except UnusableRow as error:
+                self.dropped.add(chat["place"], error)
+
+    def work(self, folder: Path, share: int) -> Generator[Conversation]:
+        """Take a chat from the backlog whenever there is room for one, and yield it once it is answered."""
+        turns = self._first_turns(read_backlog(folder, self.team.tickets()))
+        with open_answerer(self.recipe, self.tokeniser, self.target, share) as answerer:
+            yield from self.answer(answerer, turns)
 
     def answer(self, answerer: Answerer, turns: Iterator[Turn]) -> Iterator[Conversation]:
         """Yield each conversation once it has all the answers it can get."""
@@ -175,8 +270,9 @@ class _Job:
         if time.monotonic() - self.logged_at > LOG_SECONDS:
             self.logged_at = time.monotonic()
             chats, tokens = count(self.counts["generated"], "chat"), count(self.counts["tokens"], "token")
-            progress_logger.info("Regenerated %s and %s so far.", chats, tokens)
+            where = " on this rank" if self.team.size > 1 else ""
+            logger.info("Regenerated %s and %s%s so far.", chats, tokens, where)
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]

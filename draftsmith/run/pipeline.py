@@ -73,7 +73,7 @@ def train(recipe: Recipe) -> Path:
         estimate, longest = None, 0  # for the message, if memory runs out
         try:
             job = preflight(job, world)
-            # Ranks wait for these on file locks, so no collective times out however long they take.
+            # Ranks wait for these outside any collective, so none times out however long they take.
             if recipe.data.regenerate:
                 regenerate(recipe)
             corpus = prepare(recipe)

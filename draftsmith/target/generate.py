@@ -49,7 +49,7 @@ def generate(
     more: Iterable[R] = (),
     read_ahead: int = 1,
 ) -> Iterator[R]:
-    """Answer `waiting` and then `more`, yielding each once answered. The caller may add to `waiting` meanwhile.
+    """Answer `waiting` and then `more`, yielding each once answered. `waiting` may grow meanwhile.
 
     The cache holds about `cache_tokens` positions at most, or else a single request. `more` is read as the
     batch has room, or `read_ahead` at a time for a target whose batches must be of like lengths.

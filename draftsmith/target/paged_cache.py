@@ -33,7 +33,7 @@ class Stream:
     pages: list[int] = field(default_factory=list)
 
     def reuse_prefix(self, others: Sequence["Stream"]) -> None:
-        """Start from the longest prefix that another has cached. The next pass copies what both go on to use."""
+        """Start from the longest prefix that another has cached. The next pass copies pages that both use."""
         for other in others:
             limit = min(other.cached, len(self.tokens) - 1)  # the last token must run, to give logits
             differences = np.flatnonzero(other.tokens[:limit] != self.tokens[:limit])
@@ -55,7 +55,7 @@ class PagedCache:
         self.size = 0  # the pages that a pass reads
 
     def run(self, streams: list[Stream], counts: list[int]) -> Tensor:
-        """Run each stream's next `count` tokens, and return its last final state. All other streams are lost."""
+        """Run each stream's next `count` tokens, for its last final state. Other streams are lost."""
         self._arrange(streams)
         order = sorted(range(len(streams)), key=lambda index: counts[index] > 1)
         current = _Pass(self, [streams[index] for index in order], [counts[index] for index in order])
@@ -65,7 +65,9 @@ class PagedCache:
         try:
             # Given no mask, transformers would read the positions back from the GPU to find the documents.
             mask = torch.ones_like(current.tokens, dtype=torch.bool)
-            final = self.target.run(current.tokens, position_ids=current.positions[None], attention_mask=mask)[1]
+            final = self.target.run(
+                current.tokens, position_ids=current.positions[None], attention_mask=mask
+            )[1]
         finally:
             config._attn_implementation = before
             _current.reset(token)
@@ -145,14 +147,18 @@ class _Pass:
             output[: self.decoding] = self._decode(query[: self.decoding], keys, values, window, options)
         for rows, cached, pages in self.pieces:
             end = cached + rows.stop - rows.start
-            seen = [pool.index_select(0, pages).transpose(0, 1).flatten(1, 2)[None] for pool in (keys, values)]
+            seen = [
+                pool.index_select(0, pages).transpose(0, 1).flatten(1, 2)[None] for pool in (keys, values)
+            ]
             positions = torch.arange(seen[0].shape[2], device=query.device)
             mask = _is_seen(positions[cached:end, None] - positions, window)[None, None]
             piece = query[None, rows].transpose(1, 2)
             output[rows] = masked_attention(None, piece, seen[0], seen[1], mask, **options)[0][0]
         return output
 
-    def _decode(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: dict) -> Tensor:
+    def _decode(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: dict
+    ) -> Tensor:
         """Each page meets its owner's query, and one softmax spans an owner's pages."""
         rows, heads, width = query.shape
         query = query.reshape(rows, keys.shape[1], -1, width)

@@ -1,4 +1,5 @@
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from draftsmith.data.rows import parse_row
 from draftsmith.data.template import load_template
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import Recipe
+from draftsmith.recipe.schema import EngineSection, Recipe
+from draftsmith.regenerate import answerers
 from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.model import load_target
@@ -20,7 +22,7 @@ PROMPTS = [{"prompt": "Why? " * (10 - number), "response": "old"} for number in 
 
 @pytest.fixture(scope="module")
 def terse_target(tmp_path_factory):
-    """EmbeddingAndHead its answers within a few tokens, since a third of its vocabulary stops it."""
+    """Ends its answers within a few tokens, since a third of its vocabulary stops it."""
     return str(tiny.save_target(tmp_path_factory.mktemp("terse"), eos_token_id=list(range(170, 272))))
 
 
@@ -109,7 +111,7 @@ def test_a_finished_file_needs_no_weights(make, tmp_path):
     assert regenerate(recipe)["resumed"] == 2
 
 
-def test_ranks_that_start_together_write_each_row_once(make):
+def test_commands_that_start_together_write_each_row_once(make):
     recipe = make(PROMPTS)
     with ThreadPoolExecutor(2) as pool:
         summaries = list(pool.map(regenerate, [recipe] * 2))
@@ -129,7 +131,7 @@ def test_unusable_rows_and_cut_answers_are_counted(make):
         regenerate(make(rows[1:2], data={"max_length": 64}))
 
 
-def test_a_chat_ends_before_the_result_of_an_old_tool_call(make, terse_target):
+def test_a_chat_ends_before_the_result_of_an_old_tool_call(make, terse_target, caplog):
     tools = [{"type": "function", "function": {"name": "clock"}}]
     messages = [
         {"role": "user", "content": "Time?"},
@@ -140,7 +142,8 @@ def test_a_chat_ends_before_the_result_of_an_old_tool_call(make, terse_target):
     recipe = make([{"messages": messages, "tools": tools}], terse_target, max_new_tokens=40)
     (reason,) = regenerate(recipe)["shortened"]
     (row,) = written(recipe)
-    assert "tool" in reason and row["tools"] == tools
+    assert reason == "a tool's result belongs to the old answer's call" and row["tools"] == tools
+    assert "because a tool result follows a regenerated answer" in caplog.text
     assert [sorted(message) for message in row["messages"][1:]] == [["content", "role", "token_ids"]]
 
 
@@ -201,3 +204,41 @@ def test_running_out_of_memory_names_the_setting_and_keeps_the_answers(make, mon
     with pytest.raises(UserError, match=r"Lower regenerate\.batch_size from 4"):
         regenerate(recipe, target)
     assert regenerate(recipe)["resumed"] == 4
+
+
+def test_a_finished_file_is_recognised_without_parsing_it_or_the_input(make, monkeypatch):
+    rows = [*PROMPTS[:3], {"text": "no prompt"}]
+    first = regenerate(recipe := make(rows))
+    with monkeypatch.context() as patch:
+        for name in ("read_rows", "RegeneratedFile"):
+            patch.delattr(f"draftsmith.regenerate.regeneration.{name}")
+        summary = regenerate(recipe)
+    assert summary == first | {"resumed": 3, "generated": 0, "answers": 0, "tokens": 0, "cut": 0}
+    assert regenerate(make([*rows, PROMPTS[3]]))["generated"] == 1
+    RunDirectory.of(recipe).regenerated.unlink()
+    assert regenerate(recipe)["generated"] == 4
+
+
+@pytest.mark.parametrize(
+    ("given", "replicas"),
+    [
+        ({}, 8),
+        ({"tensor_parallel": 4}, 2),
+        ({"gpus": [5, 6, 7]}, 3),
+        ({"replicas": 1}, 1),
+        ({"tensor_parallel": 16}, 1),
+    ],
+)
+def test_a_started_engine_takes_every_gpu_unless_told_otherwise(given, replicas, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert answerers.on_every_gpu(EngineSection(**given)).replicas == replicas
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_installed_engine_is_suggested_on_a_gpu(make, device, tmp_path, monkeypatch, caplog):
+    (tmp_path / "vllm.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(answerers, "default_device", lambda: torch.device(device))
+    with caplog.at_level(logging.INFO, "draftsmith"):
+        answerers.suggest_engine(make(PROMPTS))
+    assert ("engine.backend=vllm" in caplog.text) == (device == "cuda")

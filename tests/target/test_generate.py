@@ -56,7 +56,8 @@ def test_sampled_answers_follow_their_seed_and_padded_batches_keep_to_their_budg
 
     together = answers()
     with target.decoder.register_forward_pre_hook(
-        lambda module, args, kwargs: held.append(kwargs.get("attention_mask", torch.ones(1, 1)).shape), with_kwargs=True
+        lambda module, args, kwargs: held.append(kwargs.get("attention_mask", torch.ones(1, 1)).shape),
+        with_kwargs=True,
     ):
         assert answers(cache_tokens=100) == together
     assert max(rows * columns for rows, columns in held) == 100
@@ -83,7 +84,8 @@ def test_answers_over_many_pages_do_not_depend_on_the_batch_or_the_budget(family
 
     def answers(sampling, batch_size, **limits):
         requests = [
-            GenerationRequest(shared + random_prompt(length), limit, random.Random(limit)) for length, limit in sizes
+            GenerationRequest(shared + random_prompt(length), limit, random.Random(limit))
+            for length, limit in sizes
         ]
         list(generate(target, [], sampling, (), batch_size, more=requests, **limits))
         return [request.answer for request in requests]
@@ -99,7 +101,9 @@ def test_answers_that_outgrow_the_cache_take_turns(monkeypatch):
     target, reference = load_family("llama")
     monkeypatch.setattr("draftsmith.target.paged_cache.PAGE_GROUP", 1)
     sizes, run = [], PagedCache.run
-    monkeypatch.setattr(PagedCache, "run", lambda cache, *given: (run(cache, *given), sizes.append(cache.size))[0])
+    monkeypatch.setattr(
+        PagedCache, "run", lambda cache, *given: (run(cache, *given), sizes.append(cache.size))[0]
+    )
     requests = [GenerationRequest(random_prompt(length), 80) for length in (62, 63)]
     list(generate(target, list(requests), Sampling(), (), batch_size=2, cache_tokens=4 * PAGE))
     assert max(sizes) == 4
@@ -121,7 +125,9 @@ def test_no_token_of_a_chat_runs_twice():
     with tokens_of_each_pass(target) as counts:
         for turn in generate(target, waiting, Sampling(), (), batch_size=2):
             if turn.length < 150:
-                waiting.append(GenerationRequest(turn.prompt + turn.answer + random_prompt(4 + turn.prompt[0]), 3))
+                waiting.append(
+                    GenerationRequest(turn.prompt + turn.answer + random_prompt(4 + turn.prompt[0]), 3)
+                )
             else:
                 last_turns.append(turn)
     assert len(last_turns) == 3 and sum(counts) == sum(turn.length - 1 for turn in last_turns)
