@@ -10,6 +10,7 @@ import typer
 
 from draftsmith.cli.making import capture, convert, doctor, example, plan, prepare, regenerate, train
 from draftsmith.cli.measuring import bench, evaluate
+from draftsmith.cli.threads import spin_less_if_busy
 from draftsmith.errors import Interrupted, UserError, printable
 from draftsmith.launcher import end_with_launcher
 from draftsmith.redaction import redact
@@ -36,7 +37,7 @@ def _print_version(is_asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    spin_less_if_busy()
 
 
 class _LogHandler(logging.Handler):
