@@ -99,7 +99,7 @@ class PagedCache:
         for layer in self.layers:
             for index, pool in enumerate(layer):
                 if len(pool) < self.size:
-                    layer[index] = F.pad(pool, (0, 0) * 3 + (0, self.size + self.size // 8 - len(pool)))
+                    layer[index] = F.pad(pool, (0, 0) * 3 + (0, self.size + self.size // 4 - len(pool)))
                 if moving:
                     layer[index].index_copy_(0, moves[1], pool.index_select(0, moves[0]))
 
@@ -128,6 +128,7 @@ class _Pass:
         self.owners = self._tensor(owners)
         self.ages = self._tensor(ages[:, None] - np.arange(PAGE))[:, None, None]
         self.biases: dict[int | None, Tensor] = {}  # by window
+        self.bags: dict[torch.Size, Tensor] = {}  # by the shape of the weights
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.cache.target.device)
@@ -179,9 +180,20 @@ class _Pass:
         scores -= peaks.index_select(0, self.owners)[..., None]
         weights = scores.div_(math.log(2)).exp2_()  # a CPU's `exp` is slow where it underflows
         totals = (sinks - peaks).exp_().scatter_add_(0, owners, weights.sum(-1))
-        parts = (weights.to(values.dtype) @ values).float()
+        parts = self._weigh(weights.to(values.dtype), values).float()
         sums = parts.new_zeros(rows, *parts.shape[1:]).index_add_(0, self.owners, parts)
         return (sums / totals[..., None]).view(rows, heads, -1)
+
+    def _weigh(self, weights: Tensor, values: Tensor) -> Tensor:
+        """`weights @ values`. For so few rows, a CPU sums embedding bags in half the time of a matmul."""
+        if not values.is_cpu:
+            return weights @ values
+        if weights.shape not in self.bags:
+            rows = torch.arange(values.shape[:3].numel(), dtype=torch.int32).view(-1, 1, PAGE)
+            self.bags[weights.shape] = rows.expand(-1, weights.shape[2], -1).reshape(-1, PAGE)
+        bags, table = self.bags[weights.shape], values.flatten(0, 2)
+        sums = F.embedding_bag(bags, table, mode="sum", per_sample_weights=weights.reshape(-1, PAGE))
+        return sums.view(*weights.shape[:3], -1)
 
 
 def _is_seen(age: Tensor, window: int | None) -> Tensor:
