@@ -7,12 +7,13 @@ MASK = "***"
 
 # `--hf-token`, `api_key`, `HF_TOKEN`; but not `--max-num-batched-tokens`, `mask_token_id` or `--tokenizer`.
 _WORD = r"token|secret|password|passwd|credentials?|(?:api|access|secret)[-_]?key"
-_NAME = rf"(?<![\w-])(?:[\w-]{{0,64}}[-_])?(?:{_WORD})"
+_NAME = rf"(?<![\w-])(?:[\w.-]{{0,64}}[-_.])?(?:{_WORD})"
 _VALUE = r"""\[[^\]]*\]|"[^"]*"|'[^']*'|[^\s"',}&]+"""
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(?P<kept>://)[^/\s]+(?=@)",  # a URL's user and password
+        r"(?P<kept>[?&](?:key|auth|code|sig|[\w-]{0,64}signature)=)[^\s&\"']+",
         rf"(?P<kept>(?=--){_NAME}\s+)(?!--)(?:{_VALUE})(?:\s+[^\s-]\S*)*",  # a flag may take several values
         rf"""(?P<kept>{_NAME}(?:=|["']\s*:\s*))(?!none\b|null\b)(?:{_VALUE})""",
         r"(?P<kept>\bbearer\s+)[\w.~+/=-]+",

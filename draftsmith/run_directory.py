@@ -23,6 +23,7 @@ from draftsmith.recipe.yaml_file import RESOLVED_RECIPE, RUN_MARK, RUN_RECIPE, l
 from draftsmith.redaction import without_secrets
 
 SPLIT_VERSION, CHECKPOINT_VERSION, RESULT_VERSION = "1", "2", 2
+RECIPE_HEADER = f"{RUN_MARK} (format 2)"
 RESULTS = ("eval", "bench")
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -83,7 +84,12 @@ class RunDirectory:
         try:
             # Listed first: a run that starts meanwhile writes its recipe before its other files.
             found = [path for path in replaced if path.exists()]
-            if self.is_run():
+            is_copy = starts_with(self.recipe, RECIPE_HEADER) and not (
+                self.resolved_recipe.exists() or self.split.exists()
+            )
+            if is_copy:  # of another run's recipe, which says nothing of the files around it
+                found = [path for path in found if path != self.recipe]
+            if self.is_run() and not is_copy:
                 self.check_writable()
             elif found:
                 raise UserError(f"{found[0]} is not from a Draftsmith run. Move it, or {remedy}")
@@ -152,13 +158,22 @@ class RunDirectory:
         ):
             tree = without_secrets({section: keys for section, keys in tree.items() if keys})
             text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-            write_whole(path, f"{RUN_MARK} (format 2): {meaning}\n{text}".encode())
+            write_whole(path, f"{RECIPE_HEADER}: {meaning}\n{text}".encode())
 
     def read_recipe(self) -> Recipe | None:
         """With every value that the run used. None unless the folder holds a run."""
         if not self.is_run():
             return None
         return load_recipe(self.resolved_recipe if self.resolved_recipe.exists() else self.recipe)
+
+    def read_validations(self, last_step: int) -> dict[int, dict[str, Any]]:
+        """By step, as far as the log is whole."""
+        found = {}
+        with suppress(OSError, ValueError), self.metrics.open("rb") as file:
+            for line in map(json.loads, file):
+                if line["step"] <= last_step and line.get("validation", {}).get("loss") is not None:
+                    found[line["step"]] = line["validation"]
+        return found
 
     def held_out(self, fingerprint: str) -> Path:
         """The chats that a corpus holds out. Later edits to its sources do not reach this copy."""

@@ -29,9 +29,13 @@ TYPICAL_ROW_BYTES = 4096
 
 
 def build(
-    folder: Path, data: DataSection, tokeniser: RowTokeniser, rows: Iterable[Row] | None = None
+    folder: Path,
+    data: DataSection,
+    tokeniser: RowTokeniser,
+    rows: Iterable[Row] | None = None,
+    given: DataSection | None = None,
 ) -> None:
-    """`rows`, if given, stand in for those of `data.train`."""
+    """`rows` stand in for those of `data.train`. The chats of `given` are added for training only."""
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "mask.bin").open("wb") as mask,
@@ -47,6 +51,11 @@ def build(
             held_out_rows = np.arange(len(writer.keys)) >= train_rows
         else:
             held_out_rows = _hold_out(np.array(writer.keys), data.validation_fraction)
+        if given:
+            held_out_keys = set(np.array(writer.keys)[held_out_rows].tolist())
+            extra = _tokenise(tokeniser, given.train, given.max_rows)
+            writer.add_extra(row for row in extra if not row.problem and row.key not in held_out_keys)
+            held_out_rows = np.pad(held_out_rows, (0, len(writer.keys) - len(held_out_rows)))
     samples = np.asarray(writer.table.samples)
     held_out = np.repeat(held_out_rows, samples[samples > 0])
     (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
@@ -102,6 +111,12 @@ class _Writer:
             reasons = self.summary["reasons"]
             lacking = "usable rows" if reasons else "rows"
             raise reasons.error(f"There are no {lacking} in {', '.join(sources)}.")
+
+    def add_extra(self, rows: Iterable[Tokenised]) -> None:
+        for row in rows:
+            self.summary["rows"] += 1
+            self.table.add(len(row.samples), row.turn_keys)
+            self._keep(row)
 
     def _keep(self, row: Tokenised) -> None:
         self.keys.append(row.key)

@@ -159,11 +159,14 @@ def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
 
 def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) -> Corpus:
     run = RunDirectory.of(recipe)
+    given = data if data.regenerate and data.keep_answers else None
     if data.regenerate:
         if not run.regenerated.exists():
             raise UserError(f"{run.regenerated} does not exist yet. Run `draftsmith regenerate` first.")
         data = data.model_copy(update={"train": [str(run.regenerated)], "max_rows": None})
-    content = [peer.identify() if peer else identify(data.train), identify(data.validation)]
+    content: list = [peer.identify() if peer else identify(data.train), identify(data.validation)]
+    if given:
+        content.append([identify(given.train), given.max_rows])
     tokeniser = RowTokeniser(recipe)
     if (limit := tokeniser.max_length) < data.max_length:
         logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
@@ -184,7 +187,7 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
                 shutil.rmtree(folder)
             with replacing(folder) as partial:
                 partial.mkdir()
-                build(partial, data, tokeniser, peer.rows(data.max_rows) if peer else None)
+                build(partial, data, tokeniser, peer.rows(data.max_rows) if peer else None, given)
             return Corpus(folder)
     except OSError as error:
         raise UserError(

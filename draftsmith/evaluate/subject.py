@@ -130,10 +130,12 @@ def warn_of_trained_prompts(subject: Subject) -> None:
     run = RunDirectory.of_draft(subject.draft) if subject.draft else None
     if not run or not run.split.exists():
         return
-    keys = []
+    turns = []
     for row in itertools.islice(read_rows(subject.prompts), MAX_CHECKED_PROMPTS):
         with suppress(UnusableRow):  # reported when the prompts are read for use
-            keys.append(turn_keys(parse_chat(row.value))[-1])
-    if trained := is_among(np.array(keys, np.int64), run.read_split()[1]).sum():
-        share = f"{trained:,} of the {count(len(keys), 'prompt')} checked"
+            turns.append(turn_keys(parse_chat(row.value)))
+    keys = np.fromiter(itertools.chain(*turns), np.int64)
+    known = set(keys[is_among(keys, run.read_split()[1])].tolist())
+    if trained := sum(not known.isdisjoint(each) for each in turns):
+        share = f"{trained:,} of the {count(len(turns), 'prompt')} checked"
         logger.warning("The draft was trained on %s, so it will look better than it is.", share)

@@ -115,7 +115,7 @@ def _score(
     weights = _position_weights(label_log_q.exp() * has_label, alive, objective)
     q, overlap = log_q.exp_(), None
 
-    # The gradient is ce (q - label) + kl (q - p) - gain * (the overlap's gradient), slot by slot.
+    # The gradient is ce (q - label) + kl (q - p) - gain * (the overlap's gradient), for each draft token.
     ce = has_label.to(q.dtype) * terms.get("ce", 0.0)
     kl = torch.full_like(ce, terms.get("kl", 0.0))
     loss, q_factor = -ce * label_log_q, None
@@ -156,7 +156,7 @@ def _position_weights(label_q: Tensor, alive: Tensor, objective: Objective) -> T
     if objective.dpace_floor is None:
         positions = torch.arange(alive.shape[1], device=alive.device, dtype=label_q.dtype)
         return alive * objective.decay**positions
-    # D-PACE: a slot weighs as much as the expected number of accepted draft tokens that depend on it.
+    # D-PACE: a draft token weighs as much as the expected number of accepted ones that depend on it.
     survival = (objective.dpace_floor + (1 - objective.dpace_floor) * label_q).cumprod(-1)
     return (survival * alive).flip(-1).cumsum(-1).flip(-1)
 

@@ -115,6 +115,8 @@ class DataSection(Section):
     """What your server passes to the template, such as `enable_thinking: false`."""
     regenerate: bool = False
     """Train on the target's own answers to these prompts, generating them first if need be."""
+    keep_answers: bool = False
+    """With `regenerate`, also train on the answers that the data came with. It pays when prompts are few."""
     cache_dir: UserPath | None = None
     """Where tokenised data is kept. Unset: `tokens/` in the run directory."""
 

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from draftsmith.atomic import flush, replacing, write_whole
 from draftsmith.errors import UserError
+from draftsmith.target.fingerprint import is_newer_than
 
 VERSION = 2
 FINGERPRINT, NAME = "target.fingerprint", "target.model"  # a row has the first, or else the second
@@ -64,6 +65,13 @@ class RegeneratedFile:
         self.work_path = path.with_name(f".{path.name}.work")
         self.collect()
         if author.fingerprint and author.name in self.authors and author.name not in self.notes.targets:
+            if is_newer_than(author.name, path):
+                logger.warning(
+                    "The weights of '%s' are newer than %s, which knows them only by name. If they have "
+                    "changed, move that file away.",
+                    author.name,
+                    path,
+                )
             self.notes.targets[author.name] = author.fingerprint
             self.save_notes()
         if not author.fingerprint and self.authors - {author.name}:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -113,7 +114,7 @@ def _check_no_draft_is_replaced(run: RunDirectory) -> None:
         raise UserError(
             f"{run.draft} holds a draft, and there is no checkpoint to resume from, so training would start "
             f"again and replace it. Choose another output_dir, with draft.init_from={run.draft} to train it "
-            "further. Or move that folder away."
+            "further."
         )
 
 
@@ -144,13 +145,13 @@ def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, s
         checkpoints.check_identity(start, identity)
     if start > steps:
         raise UserError(f"This run is at step {start}, past {steps}. Raise train.epochs or train.max_steps.")
-    is_finished = 0 < start == steps
-    if is_finished:
+    if 0 < start == steps:
         _check_settings_are_unchanged(checkpoints.run.read_recipe() or job.recipe, job.recipe, steps)
-    checkpoints.begin(start, identity)
+    write_recipes = partial(checkpoints.run.write_recipes, asked, job.recipe)
+    checkpoints.begin(start, identity, write_recipes if start and checkpoints.world.is_first else None)
     if checkpoints.world.is_first:
-        if not is_finished:
-            checkpoints.run.write_recipes(asked, job.recipe)
+        if not start:
+            write_recipes()
         corpus.record_in(checkpoints.run)
 
 

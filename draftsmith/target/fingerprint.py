@@ -93,6 +93,13 @@ def find_fingerprint(model: str) -> str | None:
     return None
 
 
+def is_newer_than(model: str, path: Path) -> bool:
+    """Whether the target's weights here were written after that file. Copying them also makes them so."""
+    config = find_config(model)
+    weights = [*config.parent.glob("*.safetensors"), *config.parent.glob("*.bin")] if config else []
+    return any(file.stat().st_mtime > path.stat().st_mtime for file in weights)
+
+
 def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
     """Of every byte, with the names, shapes and dtypes."""
 

@@ -8,6 +8,7 @@ import json
 import logging
 import secrets
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -25,6 +26,7 @@ from draftsmith.train.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
 
+TARGET_KEY = "the fingerprint of the target's weights and end tokens"
 RENAMED_KEYS = {  # since version 1
     "the draft's width": "the draft's hidden_size",
     "the draft's target_width": "the draft's target_hidden_size",
@@ -36,6 +38,8 @@ class Checkpoints:
     def __init__(self, run: RunDirectory, keep: int, world: World) -> None:
         self.run, self.keep, self.world = run, keep, world
         self._identity: dict[str, Any] = {}
+        self._start = 0
+        self._record: Callable[[], None] | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: list[Future] = []
 
@@ -48,9 +52,12 @@ class Checkpoints:
             raise UserError(f"The ranks see different checkpoints in {self.run.path}. Run again in a minute.")
         return step
 
-    def begin(self, start: int, identity: dict[str, Any]) -> None:
-        """`identity` is all that must stay the same for a resumed run to be the same run."""
-        self._identity = identity
+    def begin(self, start: int, identity: dict[str, Any], record: Callable[[], None] | None = None) -> None:
+        """`identity` is all that must stay the same for a resumed run to be the same run.
+
+        `record` writes this start's settings, once they have made a healthy checkpoint.
+        """
+        self._start, self._identity, self._record = start, identity, record
         if self.world.is_first:  # an unfinished checkpoint's shards must not mix with this run's
             for step in set(self.run.begun_steps()) - set(self.run.saved_steps()):
                 path = self.run.checkpoint(step)
@@ -65,6 +72,11 @@ class Checkpoints:
         if self.world.replicas.rank == 0:
             state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
             self._pending.append(self._writer.submit(self._write, step, state))
+
+    def record_settings(self, healthy_step: int) -> None:
+        if self._record and healthy_step > self._start:
+            self._record()
+            self._record = None
 
     def remove_older(self, healthy_step: int) -> None:
         """Once that checkpoint is written, keep only the last few up to it."""
@@ -136,6 +148,9 @@ class Checkpoints:
         if is_unseen:
             raise UserError(f"{run} is not the same folder on every node. Put output_dir on shared storage.")
 
+    def knows_target(self, step: int) -> bool:
+        return TARGET_KEY in self.run.read_identity(step)
+
     def check_identity(self, step: int, identity: dict[str, Any]) -> None:
         """Refuse a checkpoint that differs in any of these."""
         saved = {RENAMED_KEYS.get(key, key): value for key, value in self.run.read_identity(step).items()}
@@ -145,8 +160,8 @@ class Checkpoints:
             if saved.get(key, value) != value
         )
         if changes:
+            warm_start = f" To start it from this run's draft, set draft.init_from={self.run.draft}."
             raise UserError(
                 f"{self.run.checkpoint(step)} belongs to another run:{changes}\nUndo the change to resume, "
-                "or choose another output_dir. To start that new run from this one's draft, set "
-                f"draft.init_from={self.run.draft}."
+                f"or choose another output_dir for a new run.{warm_start if self.run.draft.exists() else ''}"
             )

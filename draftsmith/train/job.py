@@ -23,6 +23,7 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
+from draftsmith.train.checkpoints import TARGET_KEY
 from draftsmith.train.step_size import choose_step_tokens
 from draftsmith.train.work import SampleWork, UpdateWork
 
@@ -87,7 +88,7 @@ class Job:
         """What a checkpoint must share with the run that resumes from it, as far as it is known yet."""
         fixed = self.recipe.train.model_dump(include={"seed", "anchors", "optimizer"})
         identity = {
-            "the fingerprint of the target's weights and end tokens": self.fingerprint,
+            TARGET_KEY: self.fingerprint,
             "the fingerprint of draft.init_from": self.loaded and fingerprint_tensors(self.loaded.tensors),
             "draft.train_head": self.recipe.draft.train_head,
             "the draft's algorithm": self.config.algorithm,

@@ -5,9 +5,7 @@ healthy, and only then are older ones removed. Every rank sees the same losses, 
 """
 
 import logging
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from draftsmith.data.schedule import Schedule
 from draftsmith.errors import Interrupted, UserError
@@ -19,12 +17,10 @@ from draftsmith.train.optimizer import learning_rate
 from draftsmith.train.signals import stop_requests
 from draftsmith.train.tracking import Tracker
 from draftsmith.train.trainer import Metrics, SourceFailure, Trainer
+from draftsmith.train.verdicts import check_agreement, check_same_target, find_regression
 from draftsmith.wording import count
 
 logger = logging.getLogger(__name__)
-
-MIN_AGREEMENT = 0.75  # of the data's answers with the target's own choice, token by token
-MIN_GREEDY_AGREEMENT = 0.5  # of regenerated answers: rounding and quantising leave far more
 
 
 @dataclass
@@ -41,6 +37,7 @@ class Loop:
     saved: int = 0  # the step of the newest checkpoint
     validated: int = 0  # the step of the last validation
     is_on_trial: bool = False  # the newest checkpoint
+    baselines: dict[int, Metrics] = field(default_factory=dict)  # validations from before it trained, by step
 
     def run(self, start: int, steps: int) -> None:
         self.step = self.saved = start
@@ -48,8 +45,8 @@ class Loop:
         if start and (failure := self.health.find_failure(is_last=False)):
             raise self._divergence(failure, is_checkpoint_ruined=True)
         try:
-            if not start and self.feed.corpus.can_validate:
-                self._validate_before_training()
+            if self.feed.corpus.can_validate:
+                self._find_baselines()
             self._train(steps)
         except SourceFailure as failure:
             if self.saved:
@@ -69,7 +66,7 @@ class Loop:
                     stop_signal = world.all_reduce_max(requested_stop())
                     self._after_step(lr, is_end=self.step == steps, is_stopping=bool(stop_signal))
                 if not stop_signal and self.validated < self.step and self.feed.corpus.can_validate:
-                    self._validate(self.schedule[0])  # no loss has told of the last update yet
+                    self._validate(is_end=True)  # no loss has told of the last update yet
             except SourceFailure:
                 # A scheduler's signal ends the engines too, which is then no fault.
                 stop_signal = world.all_reduce_max(requested_stop())
@@ -93,20 +90,23 @@ class Loop:
         validates = (self.step % section.validate_every == 0 or is_end) and not is_stopping
         logs = self.step % section.log_every == 0 or validates or is_last
         saves = self.step % section.save_every == 0
+        if validates and (saves or is_end):  # first, since a kill may not wait for the validation
+            self._check_health(is_last=False)
+            self._save()
         if logs:
-            self._log(lr, validates)
+            self._log(lr, validates, is_end)
         if (logs or saves) and not is_last:
             self._check_health(is_last=False)
             if saves:
                 self._save()
 
-    def _log(self, lr: float, validates: bool) -> None:
+    def _log(self, lr: float, validates: bool, is_end: bool) -> None:
         metrics = self.trainer.metrics() | {"lr": lr, "epoch": self.step / self.schedule.steps_per_epoch}
         if skipped := int(metrics["skipped_samples"]):
             logger.warning("Skipped %s whose hidden states are not finite.", count(skipped, "sample"))
         self.health.read_steps()
         if validates and len(self.feed.corpus.validation):
-            metrics["validation"] = self._validate(self.feed.corpus.validation)
+            metrics["validation"] = self._validate(is_end)
         self.tracker.log(self.step, metrics | {"depth": self.trainer.tiling.depth})
 
     def _save(self) -> None:
@@ -119,10 +119,12 @@ class Loop:
         self._save()
         if is_finished:
             self._accept_checkpoint()
+        self.checkpoints.record_settings(self.saved)
         self.checkpoints.wait()
         self.trainer.world.barrier()
 
     def _accept_checkpoint(self) -> None:
+        self.checkpoints.record_settings(self.saved)
         self.checkpoints.remove_older(self.saved)
         self.is_on_trial = False
 
@@ -141,29 +143,25 @@ class Loop:
         stop = f"Training stopped at step {self.step}, and exported nothing"
         return UserError(f"{stop}, because {failure}. The run then {sequel}.")
 
-    def _validate(self, samples: np.ndarray) -> Metrics:
-        with self.validation_feed.steps([(0, samples)]) as next_batches:
-            metrics = self.trainer.validate(next_batches())
+    def _validate(self, is_end: bool = False) -> Metrics:
+        held_out = self.feed.corpus.validation
+        with self.validation_feed.steps([(0, held_out if len(held_out) else self.schedule[0])]) as batches:
+            metrics = self.trainer.validate(batches())
         self.health.judge(metrics["loss"])
+        if is_end and not self.health.problem:
+            self.health.problem = find_regression(self.baselines, metrics)
         self.validated = self.step
         return metrics
 
-    def _validate_before_training(self) -> None:
-        held_out = self.feed.corpus.validation
-        # No sample has been trained on yet, so any will do in their place.
-        metrics = self._validate(held_out if len(held_out) else self.schedule[0])
-        self.tracker.log(0, {"loss": metrics["loss"], "tokens_per_s": 0.0, "validation": metrics})
-        agreement, recipe = metrics["target_agreement"], self.recipe
-        finding = f"Only {agreement:.0%} of the answers' tokens are the target's own first choice."
-        if not recipe.data.regenerate and agreement < MIN_AGREEMENT:
-            logger.warning(
-                "%s Unless it wrote them by sampling, set data.regenerate=true: a draft learns far more from "
-                "the target's answers.",
-                finding,
-            )
-        is_regenerated = recipe.data.regenerate and not recipe.data.validation
-        if is_regenerated and not recipe.regenerate.temperature and agreement < MIN_GREEDY_AGREEMENT:
-            raise UserError(
-                f"{finding} So {self.checkpoints.run.regenerated} was written by other weights. Move it "
-                "away, and check that any regenerate.urls serve the target as it is now."
-            )
+    def _find_baselines(self) -> None:
+        if not self.step:
+            metrics = self.baselines[0] = self._validate()
+            self.tracker.log(0, {"loss": metrics["loss"], "tokens_per_s": 0.0, "validation": metrics})
+            check_agreement(metrics, self.recipe)
+            return
+        logged = self.checkpoints.run.read_validations(self.step)
+        if self.trainer.world.all_reduce_max(int(0 not in logged)):  # the log has been removed
+            return
+        self.baselines = {step: logged[step] for step in (0, max(logged))}
+        if not self.checkpoints.knows_target(self.step):
+            check_same_target(logged[0], self._validate(), self.recipe)

@@ -38,12 +38,15 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Tile:
-    """Neighbouring rounds share most of their rows a + j, so a tile lists the distinct ones."""
+    """Neighbouring rounds share most of their rows a + j, so a tile lists the distinct ones.
+
+    Anchors 5 and 6 at depth 3 have the distinct rows 5 to 8, and `row_of` [[0, 1, 2], [1, 2, 3]].
+    """
 
     ranges: QueryRanges  # one per round
     documents: Tensor  # [rounds]
     tokens: Tensor  # [distinct rows]
-    finals: Tensor  # [distinct rows] index into the micro-batch's final rows
+    final_indices: Tensor  # [distinct rows] index into the micro-batch's final rows
     row_of: Tensor  # [rounds, depth] index into the distinct rows
     previous: Tensor  # [rounds, depth] the token before each label
     labels: Tensor  # [rounds, depth]
@@ -112,7 +115,7 @@ def _ranges(pack: Pack, stops: np.ndarray, device: torch.device) -> QueryRanges:
 
 
 def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
-    """Row a + j for each round and draft token, held back where no token of the document would follow it."""
+    """Row a + j for each round and draft token, capped at the document's last row but one."""
     last_rows = (pack.starts + pack.lengths - 1)[pack.documents[anchors], None]
     return np.minimum(anchors[:, None] + np.arange(depth), last_rows - 1)
 
@@ -129,7 +132,7 @@ def _make_tile(
     arrays = {
         "documents": pack.documents[anchors],
         "tokens": pack.tokens[rows],
-        "finals": np.searchsorted(final_rows, rows),
+        "final_indices": np.searchsorted(final_rows, rows),
         "row_of": row_of,
         "previous": pack.tokens[previous],
         "labels": pack.tokens[previous + 1],

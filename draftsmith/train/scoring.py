@@ -82,11 +82,11 @@ class Scorer:
             totals.tokens += len(micro_batch.pack.tokens)
             totals.skipped += (~is_finite).sum()
         aux = states.aux.to(self.draft.norm.weight.dtype)
-        with _cut(self._encode(aux, micro_batch)) as context:
+        with _deferred_backward(self._encode(aux, micro_batch)) as context:
             for number, tile in enumerate(micro_batch.tiles, 1):
                 tile = replace(tile, alive=tile.alive & is_finite[tile.documents, None])
                 sizes = [chunk.rounds.stop - chunk.rounds.start for chunk in tile.chunks]
-                with _cut(
+                with _deferred_backward(
                     self.draft.hidden(context, tile.ranges, tile.tokens, tile.row_of).split(sizes),
                     is_shared=False,
                 ) as hiddens:
@@ -110,7 +110,7 @@ class Scorer:
         is_training, distribution, expected = torch.is_grad_enabled(), None, labels
         if self.needs_teacher or not is_training:
             assert final is not None
-            distribution, choices = self._teach(final[tile.finals[chunk.rows]], is_training)
+            distribution, choices = self._teach(final[tile.final_indices[chunk.rows]], is_training)
             if choices is not None:
                 expected = choices[row_of]
 
@@ -165,7 +165,7 @@ def _logsumexp(logits: Tensor) -> Tensor:
 
 
 @contextmanager
-def _cut(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
+def _deferred_backward(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
     """Stand-ins that gather gradients from many backward passes, then send them on in one."""
     tensors, structure = tree_flatten(tree)
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]

@@ -189,6 +189,7 @@ class Store:
 
     def read(self, buffer: Tensor, ranges: dict[str, list[tuple[int, int, int]]]) -> None:
         """For each object, its ranges as (offset in the buffer, offset in the object, bytes)."""
+        self.missing(list(ranges)[:1])  # the read would wait for a frozen master once for each object
         starts, offsets, sizes = ([[part[i] for part in each] for each in ranges.values()] for i in range(3))
         [counts] = self.client.get_into_ranges(
             [buffer.data_ptr()], [list(ranges)], [starts], [offsets], [sizes]

@@ -1,6 +1,7 @@
 """No held-out chat is trained on."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -109,3 +110,16 @@ def test_an_edit_during_the_build_cannot_swap_the_held_out_chats(recipe_for, mon
     monkeypatch.setattr(build, "write_split", edit_first)
     with pytest.raises(UserError, match="changed while it was being read"):
         prepare(recipe)
+
+
+def test_given_answers_are_trained_on_beside_new_ones_unless_their_chat_is_held_out(recipe_for, tmp_path):
+    new = write_lines(tmp_path / "new.jsonl", [chat(f"#{n}#", answer="New") for n in range(8)])
+    rows = [*(chat(f"#{n}#", answer="Given") for n in range(7)), {"messages": [user("#7#")]}]
+    recipe = recipe_for(rows, regenerate=True, validation_fraction=0.25).changed(
+        "regenerate", output=Path(new)
+    )
+    plain, both = prepare(recipe), prepare(recipe.changed("data", keep_answers=True))
+    assert texts(both, both.validation) == texts(plain, plain.validation) and len(plain.validation) == 2
+    trained = texts(plain, plain.train)
+    given = [text.replace("New", "Given") for text in trained if "#7#" not in text]
+    assert texts(both, both.train) == trained + given and both.summary["dropped"] == 0

@@ -97,3 +97,6 @@ def test_prompts_that_were_trained_on_are_counted(recipe_file, tiny_target, caps
     draft = train(recipe_with(recipe_file, "train.max_steps=1"))
     given = ["--target", tiny_target, "--draft", draft, "--prompts", "chats.jsonl", "--limit=1"]
     assert "trained on 21 of the 24 prompts" in run_json(capsys, "eval", *given, *SHORT)[1]
+    longer = [{"messages": [*row["messages"], {"role": "user", "content": "Go on"}]} for row in numbered(24)]
+    write_lines(Path("chats.jsonl"), longer)
+    assert "trained on 21 of the 24 prompts" in run_json(capsys, "eval", *given, *SHORT)[1]

@@ -5,7 +5,6 @@ import socket
 import subprocess
 from pathlib import Path
 
-import draftsmith
 from tests.features.helpers import wait_for
 
 COMMANDS = {
@@ -32,7 +31,7 @@ def test_the_master_is_reachable_and_sigterm_lets_the_trainers_save(tmp_path):
     for name, text in COMMANDS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    script, trainers = Path(draftsmith.__file__).with_name("examples") / "slurm.sh", tmp_path / "trainers"
+    script, trainers = Path(__file__).parents[2] / "examples/slurm.sh", tmp_path / "trainers"
     with socket.create_server(("127.0.0.1", 0)) as master:
         port = master.getsockname()[1]
         variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "first,second", "PORT": str(port)}

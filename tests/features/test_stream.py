@@ -248,7 +248,7 @@ def test_what_cannot_start_is_said_at_once(recipe_file, master, monkeypatch, tmp
         ([f"engine.urls=http://{closed}", "engine.backend=local"], "needs engine.backend"),
         (["engine.backend=vllm"], "VLLM_API_KEY"),
         (["engine.args=--x"], "is for vLLM and SGLang"),
-        (["train.pack_tokens=100000000000"], "needs .* of host memory"),
+        (["train.pack_tokens=100000000000", "train.use_planner=false"], "needs .* of host memory"),
     ]:
         with pytest.raises(UserError, match=message):
             train(recipe_with(recipe_file, "engine.backend=transformers", *overrides))

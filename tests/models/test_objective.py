@@ -29,7 +29,12 @@ def test_draft_j_predicts_token_a_plus_j_plus_1_and_stops_at_the_answers_end():
 
     assert alive(tile.labels) == [[3, 4], [4], [7], [22]]
     assert alive(tile.tokens[tile.row_of]) == [[2, 3], [3], [6], [21]]
-    assert alive(torch.from_numpy(plan.final_rows)[tile.finals[tile.row_of]]) == [[2, 3], [3], [6], [9]]
+    assert alive(torch.from_numpy(plan.final_rows)[tile.final_indices[tile.row_of]]) == [
+        [2, 3],
+        [3],
+        [6],
+        [9],
+    ]
 
 
 @pytest.mark.parametrize("variant", ["eagle3", "dflash", "dflash2"])

@@ -1,10 +1,13 @@
 """What commit 510bec5 stored opens whole. `make_files.py` says how the files were made."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from draftsmith.cli import main
 from tests.report.pages import Page
@@ -75,6 +78,14 @@ def test_a_field_that_has_been_renamed_since_is_still_compared():
     shard.write_bytes(shard.read_bytes().replace(b'conv_taps\\": 2', b'conv_taps\\": 3'))
     with pytest.raises(SystemExit, match="conv_kernel_size was 3, and is now 2"):
         main(["train", "dflash2.yaml"])
+
+
+def test_a_target_that_changed_under_its_name_is_refused():
+    tensors = load_file("target/model.safetensors")
+    changed = {name: -tensor if "down_proj" in name else tensor for name, tensor in tensors.items()}
+    save_file(changed, "target/model.safetensors", {"format": "pt"})
+    with pytest.raises(SystemExit, match="has changed since this run began: it chose 100%"):
+        main(["train", "eagle3.yaml"])
 
 
 def test_the_feature_cache_and_the_regenerated_chats_are_complete(capsys):
@@ -148,3 +159,13 @@ def check_speed_up_is_shown():
     for timed in json.loads(Path("finished/bench.json").read_text())["runs"]:
         assert f"{timed['tokens_per_s']:,.1f}" in page["serving"]
     assert "another draft" not in page["body"]
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+@pytest.mark.parametrize("is_newer", [False, True])
+def test_weights_that_are_newer_than_what_was_made_from_them_are_pointed_out(name, is_newer, capsys):
+    os.utime("target/model.safetensors", (0, time.time() + 60 if is_newer else 0))
+    run("train", f"{name}.yaml")
+    assert ("are newer than" in capsys.readouterr().err) == is_newer
+    if name == "dflash":  # an upgraded cache would vouch for these weights ever after
+        assert json.loads(Path("dflash/features/cache.json").read_text())["version"] == (1 if is_newer else 2)

@@ -220,3 +220,40 @@ def test_a_run_inside_its_data_folder_regenerates_and_resumes(recipe_file, tmp_p
     for length in (ONE_STEP, TWO_STEPS):
         run = train(recipe_with(recipe_file, *options, length)).parent
         assert len((run / "regenerated.jsonl").read_text().splitlines()) == 24
+
+
+def test_a_step_is_saved_before_it_is_validated(recipe_file, monkeypatch):
+    real, seen = loop.Loop._validate, []
+
+    def validate(self, *arguments):
+        self.checkpoints.wait()
+        seen.append((self.step, max(self.checkpoints.run.saved_steps(), default=0)))
+        return real(self, *arguments)
+
+    monkeypatch.setattr(loop.Loop, "_validate", validate)
+    train(recipe_with(recipe_file, "train.max_steps=3", "train.save_every=2", "train.validate_every=2"))
+    assert seen == [(0, 0), (2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize("is_warm_start", [False, True])
+def test_a_good_draft_that_training_spoils_is_not_exported(is_warm_start, recipe_file, tmp_path):
+    good = ("train.max_steps=30", "loss.terms={ce: 1}", "train.lr=0.03")
+    draft = train(recipe_with(recipe_file, *good))
+    before = contents(draft), (draft.parent / "resolved.yaml").read_text()
+    warm_start = (f"draft.init_from={draft}", f"output_dir={tmp_path / 'next'}", "train.max_steps=2")
+    further = warm_start if is_warm_start else ("train.max_steps=31", "train.lr_decay=wsd")
+    with pytest.raises(UserError, match=r"exported nothing, because the draft validates worse than at step"):
+        train(recipe_with(recipe_file, *good, *further, f"train.lr={0.3 if is_warm_start else 2}"))
+    assert (contents(draft), (draft.parent / "resolved.yaml").read_text()) == before
+    assert train(recipe_with(recipe_file, *good)) == draft and not (tmp_path / "next/draft").exists()
+
+
+def test_a_copied_recipe_does_not_make_its_folder_a_run(recipe_file, tmp_path):
+    run, folder = train(recipe_with(recipe_file, ONE_STEP)).parent, tmp_path / "mine"
+    folder.mkdir()
+    recipe = recipe_with(shutil.copy(run / "recipe.yaml", folder))
+    (folder / "metrics.jsonl").write_text("mine\n")
+    with pytest.raises(UserError, match=r"metrics\.jsonl is not from a Draftsmith run"):
+        train(recipe)
+    (folder / "metrics.jsonl").unlink()
+    assert train(recipe) == folder / "draft"

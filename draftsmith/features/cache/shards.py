@@ -6,6 +6,7 @@ is written last, so a shard without one does not exist.
 """
 
 import json
+import logging
 import mmap
 import os
 from collections.abc import Callable, Iterable
@@ -28,6 +29,7 @@ from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
 from draftsmith.features.reading import RowRange
 from draftsmith.features.source import HiddenStates
+from draftsmith.target.fingerprint import is_newer_than
 from draftsmith.transport.record import Layout, prefix_names, record_name
 
 VERSION = 2
@@ -36,6 +38,8 @@ PAGE = 4096
 OPEN_SHARDS = 256  # a large cache has more shards than a process may have open
 ADVICE_BYTES = 1 << 20  # the kernel ignores what one call asks for beyond a drive's largest request
 LOCATION = np.dtype([("shard", np.int64), ("offset", np.int64), ("rows", np.int64)])  # 0 rows if not cached
+
+logger = logging.getLogger(__name__)
 
 
 def padded(size: Any) -> Any:
@@ -97,7 +101,14 @@ def _check_target(
             "or set target.model to the model that made the cache."
         )
     # The old fingerprint also passes some fine-tunes, so upgrade only for the target that the cache names.
-    if is_old and header["model"] == wanted["model"]:
+    if is_old and is_newer_than(wanted["model"], folder / HEADER):
+        logger.warning(
+            "The weights of '%s' are newer than the cache in %s, whose format cannot show every change to "
+            "them. If they have changed, capture into another cache.dir.",
+            wanted["model"],
+            folder,
+        )
+    elif is_old and header["model"] == wanted["model"]:
         upgraded = header | {"version": VERSION, "weights": wanted["weights"]}
         with suppress(OSError), FileLock(folder / "cache.lock"):  # the cache may be read-only
             write_whole(folder / HEADER, json.dumps(upgraded, indent=1).encode())
