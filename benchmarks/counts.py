@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import workloads
 from benchmarks.measuring import print_row
 from benchmarks.step import default_job
+from draftsmith.data.pack import Pack
 from draftsmith.distributed.world import World
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.dflash.config import DFlashConfig
@@ -34,8 +35,9 @@ from draftsmith.plan.tracing import META, Ledger, Rehearsal
 from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.train.feed import Batch
 from draftsmith.train.micro_batch import MicroBatch
+from draftsmith.train.scoring import Totals
 
-# Per second. A prototype of this step sustained the first three on an H100. The last two are assumed.
+# Per second. The first three follow a prototype of this step on an H100. The last two are assumed.
 MATMUL_FLOPS, FP8_MATMUL_FLOPS, ATTENTION_FLOPS = 698e12, 1259e12, 200e12
 BYTES, HOST_CALLS = 2.5e12, 1 / 60e-6
 
@@ -156,16 +158,15 @@ def attention_flops(config: DraftConfig, micro_batch: MicroBatch) -> int:
     return 12 * keys * slots * config.layers * config.heads * config.head_dim
 
 
-def count(algorithm: str, workload: str, precision: str, lower: Lower | None = None) -> tuple[Counts, Counts]:
+def count(algorithm: str, pack: Pack, precision: str, lower: Lower | None = None) -> tuple[Counts, Counts]:
     """A pack after the first of its step, and the update."""
     job = default_job(algorithm, workloads.target_info("qwen3-8b"), precision=precision)
     backend = Counting(KernelChoice.asked_for(job.recipe.train, is_gpu=True), as_gpu=True, lower=lower)
     meter, world = backend.ledger, World(device=META)
-    pack = workloads.make_pack(workloads.WORKLOADS[workload], np.random.default_rng(0))
     with meter:
         trainer = empty_trainer(job, world, backend)
 
-    def score() -> Any:
+    def score() -> Totals:
         micro_batch = plan_pack(pack, trainer.tiling, world)
         states = empty_states(job, micro_batch, trainer.scorer.needs_teacher)
         meter.counts = Counts()
@@ -214,13 +215,12 @@ def main(description: str = __doc__, lower: Lower | None = None) -> None:
     for algorithm in arguments.algorithm or ALGORITHMS:
         for name in arguments.workload or ["chat", "agent"]:
             workload = workloads.WORKLOADS[name]
+            pack = workloads.make_pack(workload, np.random.default_rng(0))
+            packs = max(workload.tokens_per_step / len(pack.tokens), 1)
             for precision in arguments.precision or ["bf16", "fp8"]:
-                pack, update = count(algorithm, name, precision, lower)
-                packs = max(workload.tokens_per_step // workload.pack_tokens, 1)
-                rate = packs * workload.pack_tokens / (packs * pack.seconds + update.seconds)
-                print_counts(
-                    f"{algorithm}, {name}, {precision}", pack, f"{round(rate, -2):,.0f}", arguments.detail
-                )
+                scoring, update = count(algorithm, pack, precision, lower)
+                rate = round(len(pack.tokens) / (scoring.seconds + update.seconds / packs), -2)
+                print_counts(f"{algorithm}, {name}, {precision}", scoring, f"{rate:,.0f}", arguments.detail)
         print_counts(f"{algorithm}, an update", update, "", arguments.detail)
 
 

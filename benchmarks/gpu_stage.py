@@ -94,9 +94,11 @@ def time_step(folder: Path, shape: str, workload: str, algorithm: str, train: di
     verdict = check_kernels(job, World())
     job = replace(job, kernels=verdict.kernels)
 
-    # One pack through two layers, in the whole draft's tiles, compiles the same kernels in far less memory.
+    # One pack through two layers with a narrow MLP, in the whole draft's tiles, compiles the remaining
+    # kernels in far less memory.
     tile_rows = choose_tiling(job.config, job.recipe.train, IS_GPU).tile_rows
-    shallow = replace(job, config=replace(job.config, windows=job.config.windows[:2]))
+    config = replace(job.config, windows=job.config.windows[:2], intermediate_size=job.config.head_dim)
+    shallow = replace(job, config=config)
     our_step(shallow.changed("train", tile_rows=tile_rows, tokens_per_step=work.pack_tokens), work)()
     gc.collect()
     torch.cuda.empty_cache()

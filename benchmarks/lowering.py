@@ -55,4 +55,5 @@ def _schedule(call: Call) -> list[Pass]:
 
 
 if __name__ == "__main__":
-    counts.main(__doc__, lower)
+    with patch("torch.cuda.is_available", return_value=False):  # or AdamW would ask the pretended driver
+        counts.main(__doc__, lower)

@@ -21,9 +21,12 @@ class Quantised(NamedTuple):
     scale: Tensor
 
 
-def quantise(backend: Backend, matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Quantised:
-    rows, columns, scale = backend.fused(_quantise, matrix, dtype, backend.is_gpu(matrix))
-    return Quantised(rows[: len(matrix)], columns, scale)
+def quantise(
+    backend: Backend, matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, with_columns: bool = True
+) -> Quantised:
+    """Without `with_columns`, the transpose is not copied: only a trained weight's gradient needs that."""
+    rows, columns, scale = backend.fused(_quantise, matrix, dtype, backend.is_gpu(matrix), with_columns)
+    return Quantised(rows[: len(matrix)], rows.t() if columns is None else columns, scale)
 
 
 def quantised_weight(backend: Backend, weight: Tensor, columns: slice) -> Quantised:
@@ -34,7 +37,9 @@ def quantised_weight(backend: Backend, weight: Tensor, columns: slice) -> Quanti
     return copies[key]
 
 
-def _quantise(matrix: Tensor, dtype: torch.dtype, is_gpu: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _quantise(
+    matrix: Tensor, dtype: torch.dtype, is_gpu: bool, with_columns: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
     largest = torch.finfo(dtype).max
     scale = matrix.abs().amax(1).amax().float().clamp(min=1e-20) / largest
     # Written so that the compiler can tell that the rows are aligned, and moves many codes at a time.
@@ -42,9 +47,8 @@ def _quantise(matrix: Tensor, dtype: torch.dtype, is_gpu: bool) -> tuple[Tensor,
     matrix = F.pad(matrix, (0, 0, 0, rows - matrix.shape[0]))
     codes = (matrix.float() / scale).clamp(-largest, largest).to(dtype)
     if not is_gpu:
-        codes = codes.to(matrix.dtype)
-        return codes, codes.t(), scale
-    return codes, codes.t().contiguous(), scale
+        return codes.to(matrix.dtype), None, scale
+    return codes, codes.t().contiguous() if with_columns else None, scale
 
 
 def matmul(

@@ -60,7 +60,7 @@ class _ProjectInFp8(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs_grad = None
         for weight, grad in zip(ctx.weights, grads, strict=True):
-            codes = fp8.quantise(ctx.backend, grad, torch.float8_e5m2)
+            codes = fp8.quantise(ctx.backend, grad, torch.float8_e5m2, with_columns=weight.requires_grad)
             if weight.requires_grad:
                 weight_grad = gradient_buffer(weight)[:, ctx.columns]
                 weight_grad += fp8.matmul(codes.columns, codes.scale, *ctx.saved_tensors)

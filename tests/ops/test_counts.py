@@ -1,9 +1,11 @@
 """Limits on what a GPU does for a chat pack at Qwen3-8B's shape. `python -m benchmarks counts` has more."""
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.counts import Counting, count
+from benchmarks.workloads import WORKLOADS, make_pack
 from draftsmith.ops.backend import KernelChoice
 
 
@@ -12,7 +14,7 @@ from draftsmith.ops.backend import KernelChoice
     [("eagle3", 600, 72, 50, 46), ("dflash", 900, 279, 200, 102)],
 )
 def test_a_chat_pack_stays_within_its_counts(algorithm, calls, matmul_tflop, matmul_gb, other_gb):
-    pack, _ = count(algorithm, "chat", "bf16")
+    pack, _ = count(algorithm, make_pack(WORKLOADS["chat"], np.random.default_rng(0)), "bf16")
     counted = (
         pack.of().calls,
         pack.of("matmul").flops / 1e12,
