@@ -22,11 +22,23 @@ from draftsmith.target.info import read_target
 from draftsmith.target.model import Target
 
 
-def estimate(recipe: Recipe, gpus: int | None = None, gpu_memory: float | None = None) -> dict[str, Any]:
+def estimate(
+    recipe: Recipe,
+    gpus: int | None = None,
+    gpu_memory: float | None = None,
+    *,
+    gpu: str | None = None,
+    tflops: float | None = None,
+    answer_tokens: int | None = None,
+) -> dict[str, Any]:
     """Memory, disk and time, as `draftsmith plan --json` gives them. `gpu_memory` is each GPU's, in GiB."""
     if (gpus is not None and gpus < 1) or (gpu_memory is not None and not 0.001 <= gpu_memory <= 1e6):
         raise UserError("gpus must be at least 1, and gpu_memory between 0.001 and 1,000,000 GiB.")
-    return make_plan(recipe, Machine.given(gpus, gpu_memory))
+    if (answer_tokens is not None and answer_tokens < 1) or (
+        tflops is not None and not 0.001 <= tflops <= 1e6
+    ):
+        raise UserError("answer_tokens must be at least 1, and tflops between 0.001 and 1,000,000.")
+    return make_plan(recipe, Machine.given(gpus, gpu_memory, gpu), tflops, answer_tokens)
 
 
 def train_draft(recipe: Recipe) -> Path:

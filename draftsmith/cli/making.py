@@ -43,18 +43,28 @@ def plan(
     gpus: Annotated[
         int | None, typer.Option(min=1, max=65536, help="GPUs in all.  [default: this machine's]")
     ] = None,
-    gpu_memory: Annotated[float | None, typer.Option(help="GiB of each.  [default: as here, or 79]")] = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="The card, such as a100, h100, h200 or b200.  [default: as here, or h100]"),
+    ] = None,
+    gpu_memory: Annotated[float | None, typer.Option(help="GiB of each.  [default: the card's]")] = None,
     tflops: Annotated[float | None, typer.Option(help="Sustained by each.  [default: half its peak]")] = None,
+    answer_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Of a regenerated answer.  [default: regenerate.max_new_tokens / 4, at least 256]"
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate memory, disk, transport and time, before anything runs."""
+    """Estimate memory, disk, transport, time and GPU-hours, before anything runs."""
     loaded = read_recipe(recipe, overrides)
     for name, value in (("--gpu-memory", gpu_memory), ("--tflops", tflops)):
         if value is not None and not 0.001 <= value <= 1e6:
             raise UserError(f"{name} must lie between 0.001 and 1,000,000, not {value}.")
     from draftsmith.plan import estimate, machine, text
 
-    result = estimate.make_plan(loaded, machine.Machine.given(gpus, gpu_memory), tflops)
+    result = estimate.make_plan(loaded, machine.Machine.given(gpus, gpu_memory, gpu), tflops, answer_tokens)
     if as_json:
         print_json(result)
     else:

@@ -1,7 +1,8 @@
 """From `engine.backend` to a source of hidden states."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
@@ -11,7 +12,8 @@ from draftsmith.distributed.rank_store import RankStore
 from draftsmith.engines.registry import ENGINES
 from draftsmith.errors import UserError
 from draftsmith.features.cache.reader import CacheSource, GpuDirectSource, PeerSource
-from draftsmith.features.cache.tiers import TieredSource, Tiers
+from draftsmith.features.cache.reuse import Reuse
+from draftsmith.features.cache.tiers import TieredSource, Tiers, TiersUnavailable
 from draftsmith.features.local import LocalSource
 from draftsmith.features.mooncake.start import open_stream
 from draftsmith.features.source import FeatureSource
@@ -21,10 +23,17 @@ from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.info import CaptureSpec
 from draftsmith.target.model import load_target
 
+logger = logging.getLogger(__name__)
+
 
 @contextmanager
 def open_source(
-    recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.device, needs_final: bool
+    recipe: Recipe,
+    spec: CaptureSpec,
+    corpus: Corpus,
+    device: torch.device,
+    needs_final: bool,
+    reuse: Reuse | None = None,
 ) -> Iterator[FeatureSource]:
     """Every rank calls this, after the process group, if there is one, has formed."""
     if device.type == "cpu":
@@ -39,22 +48,25 @@ def open_source(
             cache = (GpuDirectSource if recipe.cache.gpudirect else CacheSource)(recipe, spec, corpus, shared)
         with closing(cache):
             yield cache
-    elif recipe.cache.memory_gib or recipe.cache.disk_gib:
-        if rank_store.node_size % (recipe.parallel.ring * recipe.parallel.ulysses):
-            raise UserError(
-                "cache.memory_gib and cache.disk_gib need the ranks that share a pack to be on one node. "
-                "Remove them, or use `draftsmith capture`."
-            )
-        tiers = Tiers(recipe, spec.layout(recipe.cache.fp8), corpus, rank_store)
-        with (
-            closing(tiers),
-            open_engine(recipe, spec, corpus, device, rank_store) as inner,
-            closing(TieredSource(inner, tiers, rank_store)) as tiered,
-        ):
-            yield tiered
-    else:
-        with open_engine(recipe, spec, corpus, device, rank_store) as source:
-            yield source
+        return
+
+    def open_tiers() -> Tiers | None:
+        layout = spec.layout(recipe.cache.fp8 and recipe.cache.has_tiers)
+        try:
+            return stack.enter_context(closing(Tiers(recipe, layout, corpus, rank_store, reuse)))
+        except TiersUnavailable as error:
+            if recipe.cache.has_tiers:
+                raise UserError(f"{error} Lower or remove cache.memory_gib and cache.disk_gib.") from None
+            logger.info("Hidden states are computed again in each epoch. %s", error)
+            return None
+
+    with ExitStack() as stack:
+        # A given size is checked before the target loads. The default is sized by what is free afterwards.
+        tiers = open_tiers() if recipe.cache.has_tiers and not reuse else None
+        source = stack.enter_context(open_engine(recipe, spec, corpus, device, rank_store))
+        if reuse:
+            tiers = open_tiers()
+        yield stack.enter_context(closing(TieredSource(source, tiers, rank_store))) if tiers else source
 
 
 @contextmanager

@@ -6,28 +6,40 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.errors import UserError
 from draftsmith.features import sizes
-from draftsmith.host import GIB, format_size, host_memory
+from draftsmith.features.cache.reuse import Reuse
+from draftsmith.host import GIB, format_size, free_host_memory, host_memory
 from draftsmith.models.registry import build_empty
 from draftsmith.plan.environment import check_environment
 from draftsmith.plan.machine import NODE_GPUS, Machine, engine_gpus, free_disk, is_streamed
 from draftsmith.plan.memory import MemoryEstimate, Setting
+from draftsmith.plan.prompts import find_answers
 from draftsmith.plan.remedy import estimate_engine, find_remedy, smallest_replica
-from draftsmith.plan.step import count_operations
+from draftsmith.plan.storage import export_bytes, host_bytes, plan_reuse, with_read_ahead
+from draftsmith.plan.timing import Timing
 from draftsmith.plan.workload import ASSUMED_SAMPLES, ASSUMED_SUPERVISED, Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import longest_sample
 from draftsmith.train.job import describe_shapes
+from draftsmith.train.work import count_trained
+from draftsmith.wording import count
+
+HOST_MEMORY_PER_GPU = 128 * GIB  # taken to be free, on a machine other than this one
 
 
-def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> dict[str, Any]:
-    """`tflops` is the rate that one device sustains."""
+def make_plan(
+    recipe: Recipe, machine: Machine, tflops: float | None = None, answer_tokens: int | None = None
+) -> dict[str, Any]:
+    """`tflops` is the rate that one device sustains, and `answer_tokens` a regenerated answer's length."""
     job, trainers = describe_shapes(recipe), machine.trainers(recipe)
-    workload, notes = _find_workload(recipe)
+    answers = find_answers(recipe, answer_tokens)
+    workload, notes = (answers.workload(recipe), [answers.note]) if answers else _find_workload(recipe)
     setting = Setting.of(job, machine, trainers, workload)
     estimate, engine = setting.fitted(), None
     fitted = setting.changed("train", **estimate.sizes)
@@ -47,7 +59,18 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
 
     (schedule, steps), draft = setting.job.schedule(workload), build_empty(job.config)
     tokens = steps * schedule.tokens // schedule.steps_per_epoch
-    storage = _storage(fitted, estimate)
+    node_ranks = min(trainers, NODE_GPUS)
+    reuse = plan_reuse(fitted.job, estimate, workload, machine, trainers, node_ranks, start=0)
+    if reuse:
+        estimate = with_read_ahead(fitted.job, estimate, workload.longest)
+    storage, kept = _storage(fitted, estimate, reuse)
+    timing = Timing(fitted, tflops or machine.sustained_tflops)
+    stages, time_notes = timing.whole_job(answers, kept, nodes=math.ceil(trainers / node_ranks))
+    if reuse:
+        time_notes.append(
+            f"A node has {format_size(_free_host_memory(fitted))} of host memory free, and so keeps the "
+            f"hidden states of {len(kept):,} of {count(len(workload.lengths), 'sample')} (cache.memory_gib)."
+        )
     return {
         "fits": fits,
         "remedy": None if fits else find_remedy(setting, is_engine_short),
@@ -58,6 +81,7 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
         "engine_gpus": engine_gpus(recipe),
         "algorithm": job.config.algorithm,
         "draft_parameters": sum(weight.numel() for weight in draft.parameters()),
+        "trained_parameters": count_trained(job.config, recipe),
         "target_parameters": setting.target.parameters,
         "target_active_parameters": setting.target.active_parameters,
         "peak_bytes": estimate.peak,
@@ -68,7 +92,10 @@ def make_plan(recipe: Recipe, machine: Machine, tflops: float | None = None) -> 
         "steps": steps,
         "tokens": tokens,
         "tokens_per_step": schedule.tokens_per_step,
-        **_speed(fitted, tokens, tflops or machine.sustained_tflops),
+        **_speed(timing, tokens),
+        "answer_tokens": answers.answer_tokens if answers else None,
+        "stages": stages,
+        "time_assumptions": time_notes,
         "assumptions": notes,
         "environment": check_environment(recipe),
         "warnings": _shortages(recipe, machine, estimate, storage),
@@ -92,35 +119,46 @@ def _find_workload(recipe: Recipe) -> tuple[Workload, list[str]]:
     ]
 
 
-def _storage(setting: Setting, estimate: MemoryEstimate) -> dict[str, dict[str, int]]:
-    """Host memory is that of the first node, which also gathers the draft to export it."""
-    recipe, parallel, spec = setting.recipe, setting.recipe.parallel, setting.job.capture_spec
-    node = min(setting.ranks, NODE_GPUS)
-    shards, epoch = parallel.shards or setting.ranks, int(setting.workload.lengths.sum())
-    host = {"checkpoint_copies": min(node, shards) * estimate.state, "export": estimate.gradients * 3 // 2}
+def _storage(
+    setting: Setting, estimate: MemoryEstimate, reuse: Reuse | None
+) -> tuple[dict[str, Any], np.ndarray]:
+    """Host memory and disk, and the samples whose hidden states are kept."""
+    recipe, job, data = setting.recipe, setting.job, setting.workload
+    host = host_bytes(job, estimate, data.longest, min(setting.ranks, NODE_GPUS))
     disk = {
-        "checkpoints": (recipe.train.keep_checkpoints + 1) * shards * estimate.state,
-        "draft": estimate.gradients // 2,
+        "checkpoints": (recipe.train.keep_checkpoints + 1)
+        * (recipe.parallel.shards or setting.ranks)
+        * estimate.state,
+        "draft": export_bytes(job.config),
     }
-    cached = sizes.cache_bytes(spec, recipe, epoch)
+    storage = {"host_bytes": host, "disk_bytes": disk}
     if recipe.engine.backend == "cache":
-        disk["feature_cache"] = cached
-    else:
-        host["feature_tier"] = min(int(recipe.cache.memory_gib * GIB), cached)
-        disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), cached - host["feature_tier"])
-    if is_streamed(recipe):
-        stream = sizes.stream_sizes(spec, recipe, setting.workload.longest)
-        host["mooncake_segments"] = math.ceil(node / (parallel.ring * parallel.ulysses)) * stream.segment
-        host["read_buffers"] = node * estimate.transport
-        host["engine_staging"] = engine_gpus(recipe) // recipe.engine.tensor_parallel * stream.staging
-    return {"host_bytes": host, "disk_bytes": disk}
+        disk["feature_cache"] = sizes.cache_bytes(job.capture_spec, recipe, int(data.lengths.sum()))
+        return storage, data.train[:0]
+    wanted = (
+        reuse.samples if reuse and not recipe.cache.has_tiers else np.union1d(data.validation, data.train)
+    )
+    token_bytes = job.capture_spec.layout(recipe.cache.fp8 and recipe.cache.has_tiers).token_bytes
+    edges = np.cumsum(data.lengths[wanted]) * token_bytes
+    budget = reuse.budget(_free_host_memory(setting)) if reuse else int((recipe.cache.memory_gib or 0) * GIB)
+    host["feature_tier"] = min(budget, int(edges[-1]))
+    disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), int(edges[-1]) - host["feature_tier"])
+    return storage, wanted[edges <= host["feature_tier"] + disk["feature_tier"]]
 
 
-def _speed(setting: Setting, tokens: int, tflops: float) -> dict[str, Any]:
-    """Every operation at one rate, with no time for loading, compiling, validating or communicating."""
-    recipe, pack = setting.recipe, setting.workload.typical_pack()
-    draft = count_operations(setting.job, pack) / len(pack.tokens) / tflops / 1e12  # device seconds a token
-    target = 2 * setting.target.active_parameters / tflops / 1e12
+def _free_host_memory(setting: Setting) -> int:
+    if not setting.machine.is_here:
+        return HOST_MEMORY_PER_GPU * min(setting.machine.gpus, NODE_GPUS)
+    try:
+        return free_host_memory()
+    except OSError:
+        return 0
+
+
+def _speed(timing: Timing, tokens: int) -> dict[str, Any]:
+    """Of the draft and the prefill alone, with no hidden states reused."""
+    setting, draft, target, tflops = timing.setting, timing.draft, timing.prefill, timing.tflops
+    recipe = setting.recipe
     is_local = recipe.engine.backend == "local"
     rate = setting.ranks / (draft + target if is_local else draft)
     fed_rate = 0.0 if is_local else rate

@@ -11,9 +11,19 @@ from draftsmith.host import GIB, host_memory
 from draftsmith.recipe.schema import Recipe
 from draftsmith.train.trainer import peak_tflops
 
-H100_MEMORY = 79 * GIB
+# By `--gpu`: the name, GiB of memory, and its bandwidth in GB/s. `peak_tflops` knows each name.
+CARDS = {
+    "a100-40gb": ("A100-SXM4-40GB", 39, 1555),
+    "a100": ("A100", 79, 2039),
+    "h100-pcie": ("H100 PCIe", 79, 2000),
+    "h100-nvl": ("H100 NVL", 93, 3900),
+    "h100": ("H100", 79, 3350),
+    "h200": ("H200", 139, 4800),
+    "b200": ("B200", 178, 7700),
+}
 USABLE_SHARE = 0.9  # the rest is for the driver, collectives, kernels' workspaces and fragmentation
 SUSTAINED_SHARE, CPU_TFLOPS_PER_THREAD = 0.5, 0.1
+CPU_BANDWIDTH_PER_THREAD = 20e9
 NODE_GPUS = 8
 
 
@@ -32,12 +42,20 @@ class Machine:
         return cls(torch.cuda.device_count(), gpu.total_memory, gpu.name, is_here=True)
 
     @classmethod
-    def given(cls, gpus: int | None, gib: float | None) -> "Machine":
+    def given(cls, gpus: int | None, gib: float | None, card: str | None = None) -> "Machine":
         """What is not given is as on this machine, or as on one H100 if this has no GPU."""
         here = cls.here()
-        if gpus is None and gib is None:
+        if gpus is None and gib is None and card is None:
             return here
-        like = here if here.gpus else cls(1, H100_MEMORY)
+        like = here
+        if card is not None or not here.gpus:
+            if (key := "h100" if card is None else card.lower()) not in CARDS:
+                raise UserError(
+                    f"The GPU '{card}' is not known. Choose from {', '.join(CARDS)}, and adjust the nearest "
+                    "with --gpu-memory and --tflops."
+                )
+            name, memory, _ = CARDS[key]
+            like = cls(here.gpus or 1, memory * GIB, name)
         return cls(gpus or like.gpus, int((gib or 0) * GIB) or like.memory, like.name)
 
     @property
@@ -49,6 +67,13 @@ class Machine:
         if not self.gpus:
             return CPU_TFLOPS_PER_THREAD * torch.get_num_threads()
         return SUSTAINED_SHARE * (peak_tflops(self.name) or peak_tflops("H100") or 0)
+
+    @property
+    def bandwidth(self) -> float:
+        """Of one device's memory, in bytes a second. An unknown GPU is taken for an H100."""
+        if not self.gpus:
+            return CPU_BANDWIDTH_PER_THREAD * torch.get_num_threads()
+        return 1e9 * next((card for card in CARDS.values() if card[0] in self.name), CARDS["h100"])[2]
 
     def trainers(self, recipe: Recipe) -> int:
         """Every GPU that the recipe's own engines leave, in whole sequence groups."""

@@ -119,7 +119,7 @@ class Setting:
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
                 head = self.job.target.vocab_size * self.job.target.hidden_size * 2
                 step = replace(step, frozen=step.frozen + target.dense + head)  # again, in oneDNN's layout
-        if recipe.engine.backend != "local" or recipe.cache.memory_gib or recipe.cache.disk_gib:
+        if recipe.engine.backend != "local" or recipe.cache.has_tiers:
             stream = sizes.stream_sizes(spec, recipe, self.workload.longest)
             prefetched = stream.prefetched // world.sequence.all.size
             transport = sizes.READ_BUFFERS * stream.read_buffer if is_streamed(recipe) else 0

@@ -81,6 +81,36 @@ class EmptyTarget:
     def whole(self) -> TargetBytes:
         return self._count(self.model)
 
+    @property
+    def head_bytes(self) -> int:
+        return self.model.get_output_embeddings().weight.nbytes
+
+    def experts_reached(self, tokens: int) -> float:
+        """The share of a layer's experts that this many tokens use, if they are routed evenly."""
+        counts = (len(weight) for name, weight in self.model.named_parameters() if _is_expert(name, weight))
+        chosen = getattr(self.info.config, "num_experts_per_tok", None) or 1
+        return 1 - (1 - chosen / next(counts, chosen)) ** tokens
+
+    def kv_cache_bytes(self, tokens: int) -> int:
+        """Of one chat. The fixed state of a layer without attention is left out."""
+        config = self.info.config
+        if rank := getattr(config, "kv_lora_rank", None):
+            values = rank + getattr(config, "qk_rope_head_dim", 0)
+        else:
+            heads = getattr(config, "num_attention_heads", None) or 1
+            head_dim = getattr(config, "head_dim", None) or self.info.hidden_size // heads
+            values = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+        window = min(getattr(config, "sliding_window", None) or tokens, tokens)
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * self.info.layers
+        rows = {
+            "full_attention": tokens,
+            "sliding_attention": window,
+            "linear_attention": 0,
+            "mamba": 0,
+            "conv": 0,
+        }
+        return sum(rows.get(kind, tokens) for kind in kinds) * values * self.info.dtype.itemsize
+
     def on_fullest_rank(self, engine: EngineSection) -> TargetBytes:
         """Where shards are uneven, the first rank of each stage has the largest."""
         ranks = range(0, engine.tensor_parallel * engine.pipeline_parallel, engine.tensor_parallel)

@@ -24,6 +24,16 @@ LABELS = {
     "experts": "Routed experts",
     "rdma": "RDMA",
     "gpu": "GPU",
+    "feature_tier": "Hidden states kept for later epochs",
+}
+STAGES = {
+    "regeneration": "Regeneration",
+    "prefill": "Target's prefill",
+    "draft": "Draft",
+    "optimizer": "Optimiser",
+    "total": "Whole job",
+    "prefill_without_reuse": "Target's prefill, with no reuse",
+    "total_without_reuse": "Whole job, with no reuse",
 }
 
 
@@ -34,7 +44,8 @@ def format_plan(plan: dict[str, Any]) -> str:
     machine = [f"{_label(key):13}{text}" for key, text in plan["environment"].items()]
     shortfall = f"It does not fit in {USABLE_SHARE:.0%} of the memory. {plan['remedy']}"
     blocks = [
-        f"A {plan['draft_parameters'] / 1e6:,.1f}M {plan['algorithm']} draft for a "
+        f"A {plan['draft_parameters'] / 1e6:,.1f}M {plan['algorithm']} draft "
+        f"({plan['trained_parameters'] / 1e6:,.1f}M trained) for a "
         f"{plan['target_parameters'] / 1e9:,.2f}B target, on {devices} with "
         f"{format_size(plan['device_bytes'])}.\n"
         f"Trainers: {plan['trainers']}. GPUs for engines: {plan['engine_gpus']}.",
@@ -43,6 +54,7 @@ def format_plan(plan: dict[str, Any]) -> str:
         _table("Host memory of the first node", plan["host_bytes"]),
         _table("Disk", plan["disk_bytes"]),
         "\n".join(_pace(plan)),
+        _stages(plan),
         "\n  ".join(["This machine", *machine]),
         "\n".join(f"Assumed: {note}" for note in plan["assumptions"]),
         "\n".join(f"Warning: {warning}" for warning in plan["warnings"]),
@@ -55,8 +67,6 @@ def _pace(plan: dict[str, Any]) -> list[str]:
     lines = [
         f"The run has {count(plan['steps'], 'step')} of about {plan['tokens_per_step']:,} tokens, "
         f"{plan['tokens']:,} in all.",
-        f"It takes about {_duration(plan['seconds'])}, at {plan['tokens_per_s']:,.0f} tokens/s. That assumes "
-        f"{plan['tflops']:g} TFLOP/s per device (--tflops), and no regeneration, start-up or communication.",
         f"Hidden states are {format_size(plan['feature_bytes_per_token'])} a token.",
     ]
     if plan["feed_bytes_per_s"]:
@@ -68,6 +78,15 @@ def _pace(plan: dict[str, Any]) -> list[str]:
             f"{keys}: {split['tokens_per_s']:,.0f} tokens/s."
         )
     return lines
+
+
+def _stages(plan: dict[str, Any]) -> str:
+    rows = ["Estimated time, not measured"]
+    for key, stage in plan["stages"].items():
+        if stage["seconds"]:
+            hours = f"{stage['gpu_hours']:12,.2f} GPU-hours" if plan["gpus"] else ""
+            rows.append(f"{STAGES[key]:44}{_duration(stage['seconds']):>14}{hours}")
+    return "\n  ".join([*rows, *(f"Assumed: {note}" for note in plan["time_assumptions"])])
 
 
 def _duration(seconds: float) -> str:

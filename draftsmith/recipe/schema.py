@@ -179,13 +179,19 @@ class CacheSection(Section):
     dir: UserPath | None = None
     """Where `capture` writes and the `cache` backend reads. Unset: `features/` in the run directory."""
     fp8: bool = False
-    """Store hidden states as scaled 8-bit floats, in `capture` and in the two tiers below."""
+    """Store hidden states as scaled 8-bit floats: in `capture`, and in the tiers if either has a size."""
     gpudirect: bool = False
     """Read the cache straight into GPU memory, with GPUDirect Storage."""
-    memory_gib: NonNegativeFloat = 0
-    """Online runs: host memory per node that keeps hidden states for later epochs."""
+    memory_gib: NonNegativeFloat | None = None
+    """Online runs: host memory per node that keeps hidden states for later epochs. 0 keeps none.
+    Unset: up to half of what is free and not needed by the run."""
     disk_gib: NonNegativeFloat = 0
     """Online runs: space in `dir`, per node, for what does not fit in memory."""
+
+    @property
+    def has_tiers(self) -> bool:
+        """Whether the recipe asks for them, and does not merely leave them to the default."""
+        return bool(self.memory_gib or self.disk_gib)
 
 
 class LossSection(Section):

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from draftsmith.distributed.rank_store import RankStore
 from draftsmith.distributed.world import World, world_size
 from draftsmith.errors import UserError
+from draftsmith.features.cache.reuse import Reuse
 from draftsmith.host import format_size
 from draftsmith.plan.machine import Machine, free_disk
 from draftsmith.plan.memory import MemoryEstimate, Setting
 from draftsmith.plan.remedy import find_remedy
+from draftsmith.plan.storage import plan_reuse
 from draftsmith.plan.workload import Workload
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import Job
@@ -47,6 +50,16 @@ def fit_to_device(job: Job, workload: Workload, world: World) -> tuple[Job, Memo
             format_size(machine.memory),
         )
     return job.changed("train", **lowered), estimate
+
+
+def choose_reuse(
+    job: Job, estimate: MemoryEstimate | None, workload: Workload, world: World, start: int
+) -> Reuse | None:
+    """The hidden states to keep by default. Every rank must call it, and all choose the same."""
+    reuse, node_ranks = None, RankStore().node_size
+    if estimate:
+        reuse = plan_reuse(job, estimate, workload, Machine.here(), world.all.size, node_ranks, start)
+    return None if world.all_reduce_max(int(reuse is None)) else reuse
 
 
 def _estimate(job: Job, workload: Workload, machine: Machine, is_early: bool) -> MemoryEstimate | None:

@@ -17,6 +17,7 @@ from draftsmith.engines import advice
 from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
+from draftsmith.features.cache.reuse import Reuse
 from draftsmith.formats.write import check_destination
 from draftsmith.launcher import end_with_launcher
 from draftsmith.models.config import DraftConfig
@@ -25,12 +26,13 @@ from draftsmith.models.initialise import start_draft
 from draftsmith.models.registry import build_empty
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import Backend
+from draftsmith.plan.storage import with_read_ahead
 from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.report.page import write_report
-from draftsmith.run.memory_check import explain_out_of_memory, fit_to_device, log_peak
+from draftsmith.run.memory_check import choose_reuse, explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.run.preflight import preflight
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.fingerprint import fingerprint_target
@@ -86,7 +88,10 @@ def train(recipe: Recipe) -> Path:
                 _warn_of_few_steps(job, corpus)
             job, estimate = fit_to_device(job, Workload.of(corpus), world)
             _record(recipe, job, corpus, checkpoints, start)
-            _train(job, corpus, checkpoints, start)
+            reuse = choose_reuse(job, estimate, Workload.of(corpus), world, start)
+            if reuse and estimate:
+                estimate = with_read_ahead(job, estimate, longest)
+            _train(job, corpus, checkpoints, start, reuse)
         except torch.OutOfMemoryError as error:
             raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
         if estimate:
@@ -155,7 +160,7 @@ def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, s
         corpus.record_in(checkpoints.run)
 
 
-def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> None:
+def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse: Reuse | None) -> None:
     recipe, section, world = job.recipe, job.recipe.train, checkpoints.world
     schedule, steps = job.schedule(corpus)
     if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
@@ -166,7 +171,7 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int) -> No
 
     objective = resolve_objective(recipe.loss, job.config.algorithm)
     needs_final = needs_teacher(build_empty(job.config), objective)
-    with open_source(recipe, job.capture_spec, corpus, world.device, needs_final) as source:
+    with open_source(recipe, job.capture_spec, corpus, world.device, needs_final, reuse) as source:
         if fingerprint_target(recipe.target) != job.fingerprint:
             raise UserError(
                 f"The target '{recipe.target.model}' changed while this run started. Run it again."

@@ -1,6 +1,7 @@
 """`draftsmith plan`, for real targets' shapes on GPUs that are not here."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -12,16 +13,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.distributed import DistributedConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
+import draftsmith
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
 from draftsmith.plan import estimate
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run.pipeline import train
 from draftsmith.target.info import read_target
 from tests.families import FAMILIES, save_family
 from tests.recipe.test_configs import KEYS, TARGETS
-from tests.runs import metrics_of, recipe_with
+from tests.runs import masters_of, metrics_of, recipe_with
 
 GIB = 1 << 30
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -102,7 +105,10 @@ def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):
         "RDMA",
         "Cannot run engine.python, /no/such/python",
         "24 samples",
-        "does not exist yet",
+        "An answer has 512 tokens",
+        "Estimated time, not measured",
+        "Regeneration",
+        "GPU-hours",
     ]
     assert [part for part in parts if part not in text] == []
 
@@ -133,6 +139,80 @@ def test_time_is_that_of_the_operations_counted_by_hand(plan):
     for arguments, operations in [(["engine.backend=cache"], draft), ([], draft + target)]:
         result = plan(*arguments, "--gpus=8", "--tflops=400")
         assert result["seconds"] == pytest.approx(result["tokens"] * operations / (8 * 400e12), rel=0.03)
+
+
+def seconds_of(result):
+    return {name: stage["seconds"] for name, stage in result["stages"].items()}
+
+
+def test_the_stages_add_up_and_reuse_spares_the_later_epochs(plan):
+    options = ["data.regenerate=true", "--gpus=8", "--gpu=a100"]
+    result, without = plan(*options), plan(*options, "cache.memory_gib=0")
+    seconds = seconds_of(result)
+    parts = [seconds[name] for name in ("regeneration", "prefill", "draft", "optimizer")]
+    assert min(parts) > 0 and seconds["total"] == pytest.approx(sum(parts))
+    assert result["stages"]["total"]["gpu_hours"] == pytest.approx(8 * sum(parts) / 3600)
+    target = 2 * (8_190_735_360 - 2 * 151_936 * 4096)
+    assert seconds["prefill_without_reuse"] == pytest.approx(result["tokens"] * target / (8 * 156e12))
+    assert seconds["prefill"] == pytest.approx(seconds["prefill_without_reuse"] / 4)
+    assert result["host_bytes"]["feature_tier"] == 5000 * (300 + 512) * 4 * 4096 * 2
+    assert seconds_of(without)["total"] == pytest.approx(seconds["total_without_reuse"])
+    two_nodes = seconds_of(plan(*options, "--gpus=16"))
+    assert two_nodes["prefill"] == pytest.approx(two_nodes["prefill_without_reuse"] * 1.875 / 4)
+    assert two_nodes["regeneration"] == pytest.approx(seconds["regeneration"] / 2)
+
+
+@pytest.mark.parametrize(("card", "gib", "bandwidth"), [("h200", 139, 4800e9), ("a100-40gb", 39, 1555e9)])
+def test_regeneration_reads_the_weights_and_the_kv_cache_that_fits(card, gib, bandwidth, plan):
+    options = ["data.regenerate=true", "regenerate.urls=http://127.0.0.1:1/v1", "--tflops=1000000"]
+    result = plan(*options, f"--gpu={card}", "--gpus=2", "--answer-tokens=2000")
+    cache, weights = 36 * 2 * 8 * 128 * 2 * (300 + 1000), 2 * 8_190_735_360
+    batch = min(128, (0.9 * gib * GIB - weights) // cache)
+    step = (weights - 2 * 151_936 * 4096 + batch * cache) / (0.7 * bandwidth)
+    assert (batch < 128) == (gib == 39)
+    assert seconds_of(result)["regeneration"] == pytest.approx(2500 * 2000 / batch * step, rel=1e-3)
+
+
+def test_the_data_follows_the_answers_that_will_be_generated(plan):
+    options = ["data.regenerate=true", "data.max_length=32768", "train.epochs=1", "--gpus=1"]
+    for more, answer in [
+        (["regenerate.max_new_tokens=16000"], 4000),
+        (["regenerate.max_new_tokens=64", "--answer-tokens=900"], 64),
+    ]:
+        result = plan(*options, *more)
+        assert result["answer_tokens"] == answer and result["tokens"] == 4900 * (300 + answer)
+
+
+def test_prompts_are_measured_and_finished_answers_cost_nothing(recipe_file):
+    recipe = recipe_with(recipe_file, "data.regenerate=true", "regenerate.max_new_tokens=8", "train.epochs=1")
+    before = draftsmith.estimate(recipe, gpu="h100", tflops=100, answer_tokens=8)
+    regenerate(recipe)
+    after = draftsmith.estimate(recipe, gpu="h100", tflops=100, answer_tokens=8)
+    assert before["tokens"] == pytest.approx(after["tokens"], rel=0.06)
+    assert seconds_of(before)["regeneration"] > seconds_of(after)["regeneration"] == 0
+
+
+def test_experts_reach_a_quarter_of_the_peak(plan, tmp_path):
+    AutoConfig.for_model("qwen3_moe", dtype="bfloat16").save_pretrained(tmp_path)
+    result = plan(f"target.model={tmp_path}", "--gpu=h100")
+    flops = 2 * result["target_active_parameters"] * result["tokens"]
+    assert flops / seconds_of(result)["prefill_without_reuse"] == pytest.approx(989e12 / 4)
+
+
+@pytest.mark.parametrize(
+    "draft", [["draft.vocab_size=101"], ["draft.algorithm=dspark", "draft.layers=1", "draft.train_head=true"]]
+)
+def test_parameters_and_the_export_are_those_of_the_run(draft, recipe_file, caplog):
+    recipe = recipe_with(recipe_file, *draft, "train.max_steps=1")
+    result = draftsmith.estimate(recipe)
+    with caplog.at_level(logging.INFO, "draftsmith"):
+        tensors = load_file(train(recipe) / "model.safetensors").values()
+    assert result["disk_bytes"]["draft"] == sum(each.nbytes for each in tensors)
+    assert result["draft_parameters"] == sum(each.numel() for each in tensors if each.is_floating_point())
+    assert result["trained_parameters"] == sum(
+        each.numel() for each in masters_of(recipe.output_dir).values()
+    )
+    assert f"{result['draft_parameters'] / 1e6:.1f}M parameters" in caplog.text
 
 
 def test_the_balanced_split_keeps_the_slower_side_busiest(plan):
@@ -229,6 +309,7 @@ def test_impossible_layouts_are_refused(recipe_file):
         (["--gpus=3", "parallel.ulysses=3"], "does not divide the draft's 4 heads"),
         (["--gpus=9", "engine.backend=transformers", "engine.pipeline_parallel=8"], "8 stages"),
         (["--gpu-memory=nan"], "--gpu-memory"),
+        (["--gpu=v100"], "Choose from a100"),
     ]:
         with pytest.raises(SystemExit, match=message):
             main(["plan", str(recipe_file), *arguments])

@@ -5,26 +5,32 @@ fixed in advance: with each sample used once an epoch, no eviction could do bett
 so they are freed however the run ends.
 """
 
+import json
 import logging
 import mmap
 import os
+import secrets
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.data.corpus import Corpus
+from draftsmith.data.pack import Pack
 from draftsmith.distributed.rank_store import RankStore
 from draftsmith.errors import UserError
+from draftsmith.features.cache.reuse import Reuse
 from draftsmith.features.local import LocalSource
 from draftsmith.features.reading import Prefetcher, read_mapped
 from draftsmith.features.sizes import WINDOW
 from draftsmith.features.source import FeatureSource, HiddenStates, StatesRequest
-from draftsmith.host import GIB, check_host_memory, format_size
+from draftsmith.host import GIB, check_host_memory, format_size, free_host_memory
 from draftsmith.ops.device import to_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
@@ -36,50 +42,122 @@ logger = logging.getLogger(__name__)
 MEMORY, DISK, NOT_KEPT = 0, 1, 2
 
 
+class TiersUnavailable(UserError):
+    """Raised on every rank, if any cannot have its tiers."""
+
+
 class Tiers:
-    def __init__(self, recipe: Recipe, layout: Layout, corpus: Corpus, rank_store: RankStore) -> None:
-        self.layout, self.lengths = layout, corpus.lengths
+    """Every rank must make one. The first of each node sizes and creates them, and the others open them."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        corpus: Corpus,
+        rank_store: RankStore,
+        reuse: Reuse | None = None,
+    ) -> None:
+        self.recipe, self.layout, self.lengths = recipe, layout, corpus.lengths
         self._descriptors: list[int] = []
+        self._wanted = np.concatenate([corpus.validation, corpus.train])  # validation is read most often
+        if reuse and not recipe.cache.has_tiers:
+            self._wanted = reuse.samples
+        first = rank_store.rank - rank_store.rank % rank_store.node_size
+        offer: dict[str, Any] = {}
+
+        def create() -> None:
+            if rank_store.node_size % (recipe.parallel.ring * recipe.parallel.ulysses):
+                raise UserError("To keep hidden states, the ranks that share a pack must be on one node.")
+            if rank_store.rank == first:
+                offer.update(self._create(reuse))
+
+        rank_store.gather("tiers-ready", "")  # what the other ranks load must count as used
+        self._on_every_rank(rank_store, "tiers-created", create)
+        shared = json.loads(rank_store.gather("tiers", json.dumps(offer))[first])
+        self._on_every_rank(rank_store, "tiers-opened", partial(self._open, shared))
+
+    def _on_every_rank(self, rank_store: RankStore, key: str, action: Callable[[], None]) -> None:
+        problem = ""
+        try:
+            action()
+        except UserError as error:
+            problem = str(error)
+        except OSError as error:
+            problem = f"Cannot keep hidden states in shared memory: {error}."
+        if problem := max(rank_store.gather(key, problem)):
+            self.close()
+            raise TiersUnavailable(problem)
+
+    def _place(self, memory_bytes: int) -> list[int]:
+        """Gives each sample its tier and offset, and returns the bytes of each tier."""
         self.tier, self.offsets = np.full(len(self.lengths), NOT_KEPT), np.zeros_like(self.lengths)
-        waiting = np.concatenate([corpus.validation, corpus.train])  # validation is read most often
-        sizes = []
-        for tier, gib in ((MEMORY, recipe.cache.memory_gib), (DISK, recipe.cache.disk_gib)):
-            edges = np.cumsum([0, *self.lengths[waiting] * layout.token_bytes])
-            kept = int(np.searchsorted(edges, gib * GIB, side="right")) - 1
+        waiting, sizes = self._wanted, []
+        for tier, budget in ((MEMORY, memory_bytes), (DISK, self.recipe.cache.disk_gib * GIB)):
+            edges = np.append(0, np.cumsum(self.lengths[waiting] * self.layout.token_bytes))
+            kept = int(np.searchsorted(edges, budget, side="right")) - 1
             self.tier[waiting[:kept]], self.offsets[waiting[:kept]] = tier, edges[:kept]
             sizes.append(int(edges[kept]))
             waiting = waiting[kept:]
-        check_host_memory(sizes[MEMORY], "Keeping hidden states", "Lower cache.memory_gib.")
-        first = rank_store.rank - rank_store.rank % rank_store.node_size
-        create = partial(self._create, recipe, [*sizes, len(self.lengths) + 1])
-        paths = rank_store.share(f"tiers-{first}", first, create)
-        *self.memory, flags = map(_map, paths.split())
-        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.lengths)])
-        share = f"{len(self.lengths) - len(waiting):,} of {count(len(self.lengths), 'sample')}"
-        logger.info("Caching %s: %s in memory and %s on disk.", share, *map(format_size, sizes))
+        return sizes
 
-    def _create(self, recipe: Recipe, sizes: list[int]) -> str:
-        """Paths by which the node's other ranks can open them: the two tiers, and the flags."""
-        for tier, size in enumerate(sizes):
-            if tier != DISK or not size:
-                self._descriptors.append(os.memfd_create("draftsmith"))
+    def _create(self, reuse: Reuse | None) -> dict[str, Any]:
+        """What the node's ranks need to open the two tiers and the flags."""
+        budget, min_free = (self.recipe.cache.memory_gib or 0) * GIB, 0
+        if reuse:
+            free = free_host_memory()
+            budget, min_free = reuse.budget(free), reuse.min_free(free)
+        sizes, name = self._place(int(min(budget, sys.maxsize))), f"draftsmith-{secrets.token_hex(8)}"
+        check_host_memory(sizes[MEMORY], "Keeping hidden states", "Keep fewer.")
+        for tier, size in enumerate([*sizes, len(self.lengths) + 1]):
+            if tier == DISK and size:
+                self._descriptors.append(self._reserve_disk(size))
+            else:
+                self._descriptors.append(os.memfd_create(name))
                 os.ftruncate(self._descriptors[-1], max(size, 1))
-                continue
-            try:
-                folder = RunDirectory.of(recipe).features
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=folder) as file:
-                    os.posix_fallocate(file.fileno(), 0, size)  # a full disk would later be a SIGBUS
-                    self._descriptors.append(os.dup(file.fileno()))
-            except OSError as error:
-                raise UserError(
-                    f"Cannot reserve {format_size(size)} in {folder}: {error.strerror}. "
-                    "Lower cache.disk_gib, or set cache.dir."
-                ) from None
-        return " ".join(f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in self._descriptors)
+        paths = [f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in self._descriptors]
+        return {"name": name, "paths": paths, "memory_bytes": sizes[MEMORY], "min_free": min_free}
+
+    def _reserve_disk(self, size: int) -> int:
+        folder = RunDirectory.of(self.recipe).features
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # a full disk would later be a SIGBUS
+                return os.dup(file.fileno())
+        except OSError as error:
+            raise UserError(
+                f"Cannot reserve {format_size(size)} in {folder}: {error.strerror}. cache.dir chooses the disk."
+            ) from None
+
+    def _open(self, offer: dict[str, Any]) -> None:
+        # In another container or on another node, the same path could be some other process's file.
+        if not offer or offer["name"] not in str(Path(offer["paths"][MEMORY]).readlink()):
+            raise OSError("the ranks of a node do not see each other's processes")
+        self.sizes, self._min_free = self._place(offer["memory_bytes"]), offer["min_free"]
+        *self.memory, flags = map(_map, offer["paths"])
+        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.lengths)])
+
+    def describe(self) -> str:
+        share = f"{(self.tier != NOT_KEPT).sum():,} of {count(len(self.lengths), 'sample')}"
+        memory, disk = map(format_size, self.sizes)
+        return f"Keeping the hidden states of {share} for reuse: {memory} in memory and {disk} on disk."
+
+    def is_memory_short(self) -> bool:
+        """Pages are taken only as they are filled, so jobs that start together count on the same memory."""
+        return self._min_free > 0 and free_host_memory() < self._min_free
 
     def record(self, sample: int) -> Tensor:
         return self.memory[self.tier[sample]][self.offsets[sample] :]
+
+    def write(self, pack: Pack, states: HiddenStates) -> None:
+        assert states.final is not None
+        aux = states.aux.unflatten(1, (-1, self.layout.hidden_size))
+        for sample, start, length in zip(pack.samples, pack.starts, pack.lengths, strict=True):
+            self.layout.write(self.record(sample), 0, aux[start : start + length])
+            self.layout.write(
+                self.record(sample), self.layout.final_slot, states.final[start : start + length, None]
+            )
+        self.is_filled[pack.samples] = True
 
     def read(self, request: StatesRequest, device: torch.device) -> HiddenStates:
         records = [self.layout.view(self.record(i), int(self.lengths[i])) for i in request.pack.samples]
@@ -102,10 +180,31 @@ class TieredSource:
         self.inner, self.tiers, self.rank_store = inner, tiers, rank_store
         self.teacher, self.device = inner.teacher, inner.teacher.head.device
         self._is_asked = np.zeros_like(tiers.is_filled)  # the window may reach into the next epoch
+        self._was_short = False
         self._prefetcher = Prefetcher(2 * WINDOW, self.device)
+        logger.info("%s", tiers.describe())
 
     def request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
-        is_kept = self.tiers.tier[request.pack.samples] != NOT_KEPT
+        return partial(self._noting_failure, self._request(request))
+
+    def _noting_failure(self, wait: Callable[[], HiddenStates]) -> HiddenStates:
+        """A rank that has failed fills nothing more, so the others must not wait for it."""
+        try:
+            return wait()
+        except Exception:
+            self.tiers.has_failed[0] = True
+            raise
+
+    def _request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
+        tiers, samples = self.tiers, request.pack.samples
+        is_kept = tiers.tier[samples] != NOT_KEPT
+        takes_memory = (tiers.tier[samples] == MEMORY) & ~tiers.is_filled[samples] & ~self._is_asked[samples]
+        # Ranks that share a pack must agree on what is kept, so they cannot give up on their own.
+        if request.readers == 1 and takes_memory.any() and tiers.is_memory_short():
+            is_kept &= ~takes_memory
+            if not self._was_short:
+                logger.info("Host memory has become short, so fewer hidden states are kept.")
+            self._was_short = True
         if not is_kept.any():
             return self.inner.request(request)
         kept = self._request_kept(request.only(is_kept))
@@ -124,14 +223,7 @@ class TieredSource:
         captured = self.inner.request(StatesRequest.whole(pack, f"{request.name}-kept"))
 
         def fill() -> HiddenStates:
-            try:
-                states = captured()
-            except Exception:
-                tiers.has_failed[0] = True
-                raise
-            for sample, document in zip(pack.samples, states.by_document(pack), strict=True):
-                tiers.layout.write(tiers.record(sample), 0, document)
-            tiers.is_filled[pack.samples] = True
+            tiers.write(pack, captured())
             return self._read_once_filled(request)
 
         # The in-process target runs only in the main thread.
