@@ -35,7 +35,8 @@ from tests.features.helpers import (
 )
 from tests.runs import masters_of, recipe_with
 
-STEPS = ["train.max_steps=12", "train.save_every=2", "train.precision=fp32"]
+NO_REUSE = "cache.memory_gib=0"  # so that later epochs still need the engine
+STEPS = ["train.max_steps=12", "train.save_every=2", "train.precision=fp32", NO_REUSE]
 
 
 @pytest.fixture(scope="module")
@@ -230,7 +231,7 @@ def test_an_engine_that_fails_to_start_is_reported_from_its_log(recipe_file, mas
 
 def test_a_frozen_master_ends_the_run_within_a_minute(recipe_file, tmp_path, master):
     with Master(tmp_path) as own_master, Engine(recipe_with(recipe_file), own_master) as own_engine:
-        recipe = recipe_with(recipe_file, "train.max_steps=100", *using(own_master, own_engine))
+        recipe = recipe_with(recipe_file, "train.max_steps=100", NO_REUSE, *using(own_master, own_engine))
         with Child(train_with_a_pause, recipe) as trainer:
             process, [frozen] = paused(trainer), children_of(own_master.service.process.pid)
             frozen.suspend()
@@ -243,7 +244,7 @@ def test_a_frozen_master_ends_the_run_within_a_minute(recipe_file, tmp_path, mas
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM], ids=["frozen", "terminated"])
 def test_a_run_whose_own_services_all_get_a_signal_saves_and_leaves_none(number, recipe_file, master):
-    recipe = recipe_with(recipe_file, "train.max_steps=100", "engine.backend=transformers")
+    recipe = recipe_with(recipe_file, "train.max_steps=100", NO_REUSE, "engine.backend=transformers")
     with Child(train_with_a_pause, recipe) as trainer:
         process = paused(trainer)
         started = children_of(process.pid)

@@ -189,9 +189,17 @@ def train_as_rank(rank, size, recipe_file, overrides):
 
 
 @pytest.mark.parametrize(
-    "tiers", [[], ["cache.memory_gib=0.0002", "cache.disk_gib=0.0002"]], ids=["plain", "tiers"]
+    ("tiers", "least", "most"),
+    [
+        (["cache.memory_gib=0"], 82, 4 * 21 + 2 * 3),  # four epochs and two validations
+        (["cache.memory_gib=0.0002", "cache.disk_gib=0.0002"], 25, 62),
+        ([], 24, 24),
+    ],
+    ids=["plain", "tiers", "default"],
 )
-def test_ranks_that_share_packs_capture_them_once(tiers, recipe_file, master, engine, local_losses):
+def test_ranks_that_share_packs_capture_them_once(
+    tiers, least, most, recipe_file, master, engine, local_losses
+):
     overrides = [*using(master, engine), "parallel.ulysses=2", *tiers]
     with (
         Child(train_as_rank, 0, 2, recipe_file, overrides) as first,
@@ -199,10 +207,7 @@ def test_ranks_that_share_packs_capture_them_once(tiers, recipe_file, master, en
     ):
         (losses, captured), (_, by_second) = first.result(), second.result()
     assert losses == pytest.approx(local_losses, rel=1e-4)
-    every_use = 4 * 21 + 2 * 3  # four epochs and two validations
-    assert by_second == 0 and (
-        24 < captured < 0.7 * every_use if tiers else 0.9 * every_use < captured <= every_use
-    )
+    assert by_second == 0 and least <= captured <= most
     assert master.metric("master_allocated_bytes") == 0
 
 

@@ -214,7 +214,7 @@ def test_samples_with_nan_states_are_skipped_and_many_in_a_row_stop_the_run(
         return features
 
     monkeypatch.setattr(LocalSource, "_capture", spoil)
-    recipe = recipe_with(recipe_file, "train.pack_tokens=100000", "train.optimizer=muon")
+    recipe = recipe_with(recipe_file, "train.pack_tokens=100000", "cache.memory_gib=0")  # spoils each capture
     if is_always:
         with pytest.raises(UserError, match="hidden states are not finite"):
             train(recipe)

@@ -126,7 +126,7 @@ class Tiers:
                 return os.dup(file.fileno())
         except OSError as error:
             raise UserError(
-                f"Cannot reserve {format_size(size)} in {folder}: {error.strerror}. cache.dir chooses the disk."
+                f"Cannot reserve {format_size(size)} in {folder}: {error.strerror}. Check cache.dir."
             ) from None
 
     def _open(self, offer: dict[str, Any]) -> None:
