@@ -108,14 +108,14 @@ class Timing:
             each, is_served = 2 ** math.ceil(math.log2((weights.total + 1) / machine.usable)), True
             notes.append(f"To regenerate, the target needs vLLM or SGLang with {each} GPUs a replica.")
         replicas = devices / each
-        if recipe.engine.backend in SERVING_ENGINES and not (recipe.regenerate.urls or recipe.engine.urls):
-            replicas = min(replicas, recipe.engine.replicas)  # only the engines that the recipe starts
         if recipe.regenerate.urls:
             notes.append("The servers at regenerate.urls have as many GPUs as this plan, of the same kind.")
+        elif recipe.engine.backend in SERVING_ENGINES and "replicas" in recipe.engine.model_fields_set:
+            replicas = min(replicas, recipe.engine.replicas)
 
         context = np.average(answers.prompts + answers.generated / 2, weights=answers.generated)
         cache = max(target.kv_cache_bytes(int(context)), 1)
-        room = each * machine.usable - weights.total
+        room = each * machine.usable - weights.total if is_served else (machine.memory - weights.total) // 2
         batch = max(
             min(recipe.regenerate.batch_size, room // cache, math.ceil(answers.chats_left / replicas)), 1
         )

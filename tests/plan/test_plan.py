@@ -160,6 +160,10 @@ def test_the_stages_add_up_and_reuse_spares_the_later_epochs(plan):
     two_nodes = seconds_of(plan(*options, "--gpus=16"))
     assert two_nodes["prefill"] == pytest.approx(two_nodes["prefill_without_reuse"] * 1.875 / 4)
     assert two_nodes["regeneration"] == pytest.approx(seconds["regeneration"] / 2)
+    on_all, on_two = (
+        seconds_of(plan(*options, "engine.backend=vllm", *more)) for more in ([], ["engine.replicas=2"])
+    )
+    assert on_two["regeneration"] == pytest.approx(4 * on_all["regeneration"])
 
 
 @pytest.mark.parametrize(("card", "gib", "bandwidth"), [("h200", 139, 4800e9), ("a100-40gb", 39, 1555e9)])
