@@ -63,10 +63,10 @@ class Scores(NamedTuple):
 
 
 def teacher_distribution(backend: Backend, logits: Tensor, whole_lse: Tensor | None) -> TeacherDistribution:
-    probabilities, lse, *rest = backend.fused(_teach, logits, whole_lse, not backend.kernels.compile)
+    probabilities, lse, entropy, mass = backend.fused(_teach, logits, whole_lse, not backend.kernels.compile)
     if probabilities is None:
-        return TeacherDistribution(logits, lse, *rest)
-    return TeacherDistribution(probabilities, None, *rest)
+        return TeacherDistribution(logits, lse, entropy, mass)
+    return TeacherDistribution(probabilities, None, entropy, mass)
 
 
 def _teach(
