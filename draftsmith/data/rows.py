@@ -5,7 +5,7 @@ from typing import Any
 
 from draftsmith.data.messages import REASONING_KEYS, parse_messages, parse_tool
 from draftsmith.data.unusable import UnusableRow
-from draftsmith.data.values import as_fields, as_ids, as_list, as_text, first_given
+from draftsmith.data.values import as_fields, as_ids, as_json, as_list, as_text, first_given
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem", "input")
@@ -17,6 +17,7 @@ class Chat:
     messages: list[dict]  # an assistant message whose content is None is a place for an answer
     tools: list | None = None
     vocabulary_id: str | None = None  # of the tokenizer that the answers' `token_ids` belong to
+    template_options: dict | None = None  # the row's own, which win over the recipe's
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def _chat(row: dict, items: list) -> Chat:
     if (system := first_given(row, ("system", "system_prompt"))) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(system)})
     tools = [parse_tool(tool) for tool in as_list(first_given(row, ("tools", "functions")) or [], "tools")]
-    return Chat(messages, tools or None, row.get("vocabulary_id"))
+    options = as_json(as_fields(row.get("chat_template_kwargs") or {}, "chat_template_kwargs"))
+    return Chat(messages, tools or None, row.get("vocabulary_id"), options or None)
 
 
 def _pair(row: dict, prompt: Any) -> list[dict]:
