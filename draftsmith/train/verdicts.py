@@ -14,6 +14,7 @@ MIN_GREEDY_AGREEMENT = 0.5  # of regenerated answers: rounding and quantising le
 MIN_SAMPLED_AGREEMENT = 0.25
 MAX_AGREEMENT_CHANGE = 0.1  # on the same samples
 MAX_LOSS_GROWTH = 1.5
+ACCEPTANCE_NOISE = 0.05  # even a ruined draft guesses some tokens
 
 
 def check_agreement(metrics: Metrics, recipe: Recipe) -> None:
@@ -51,7 +52,8 @@ def check_same_target(first: Metrics, now: Metrics, recipe: Recipe) -> None:
 def find_regression(earlier: dict[int, Metrics], last: Metrics) -> str | None:
     """How training has spoilt a draft that was better at one of the earlier steps, if it has."""
     for step, then in earlier.items():
-        if last["acceptance_length"] > then["acceptance_length"] or last["loss"] <= then["loss"]:
+        gain = last["acceptance_length"] - then["acceptance_length"]
+        if gain > ACCEPTANCE_NOISE or last["loss"] <= then["loss"]:
             continue
         finding = (
             f"the draft validates worse than at step {step}: its loss went from {then['loss']:.3g} to "
