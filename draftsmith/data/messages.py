@@ -22,6 +22,8 @@ ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ID_KEYS = ("token_ids", "prompt_token_ids")
+RECORD_KEYS = (*ID_KEYS, "finish_reason", "weight")  # about an answer, and hidden from templates
 
 
 def parse_messages(items: list) -> list[dict]:
@@ -31,13 +33,13 @@ def parse_messages(items: list) -> list[dict]:
         role = message["role"]
         if role == "system" and message["content"] is None:
             continue
-        if role not in ("user", "assistant") or not messages or messages[-1]["role"] != role:
+        if role != "assistant" or not messages or messages[-1]["role"] != role:
             messages.append(message)
         elif "tool_calls" in message and not message["content"]:  # ShareGPT gives a call a turn of its own
             messages[-1]["content"] = messages[-1]["content"] or ""
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
-            raise UnusableRow(f"two {role} turns in a row")
+            raise UnusableRow("two assistant turns in a row")
     if not any(message["role"] == "user" for message in messages):
         raise UnusableRow("no user turn")
     _link_calls(messages)
@@ -71,11 +73,27 @@ def _message(item: dict) -> dict:
             message["reasoning_content"] = as_text(reasoning)
         if calls and (calls := as_list(calls, "tool calls")):
             message["tool_calls"] = [_call(as_fields(call, "a tool call")) for call in calls]
-        if "token_ids" in item:
-            message["token_ids"] = as_ids(item["token_ids"])
-        if content is None and (calls or reasoning):
+        message |= _record(item)
+        if content is None and (calls or reasoning or "token_ids" in message):
             message["content"] = ""
     return message
+
+
+def _record(item: dict) -> dict:
+    """How an answer was generated, and whether to train on it."""
+    record: dict[str, Any] = {key: ids for key in ID_KEYS if (ids := as_ids(item.get(key, [])))}
+    if item.get("finish_reason") == "length":
+        record["finish_reason"] = "length"
+    if not all(_is_on(item[key], key) for key in ("weight", "train") if key in item):
+        record["weight"] = 0
+    return record
+
+
+def _is_on(value: Any, key: str) -> bool:
+    flag = decoded(value.lower()) if isinstance(value, str) else value
+    if flag not in (0, 1):
+        raise UnusableRow("a turn's weight or train is not 0, 1, true or false", f"{key}: {value}")
+    return flag == 1
 
 
 def _call(call: dict) -> dict:

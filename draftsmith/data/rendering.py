@@ -3,11 +3,12 @@
 import hashlib
 import json
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from draftsmith.data.messages import RECORD_KEYS
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 
@@ -20,22 +21,39 @@ CALLING: dict = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "content": "Done", "tool_call_id": "call_1"}
 
 RESERVED_OPTIONS = {"conversation", "messages", "tools", "chat_template", "add_generation_prompt", "tokenize"}
+MAX_OPTION_SETS = 64  # for which what the probes found is remembered
+
+
+def check_options(options: dict) -> None:
+    if reserved := RESERVED_OPTIONS & set(options):
+        raise UserError(f"data.template_options cannot set {', '.join(sorted(reserved))}. Remove it.")
+    for name, value in options.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            raise UserError(f"The template option {name} is the text '{value}'. Write it without quotes.")
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, text: str | None, options: dict, stop_ids: set[int]) -> None:
-        if reserved := RESERVED_OPTIONS & set(options):
-            raise UserError(f"data.template_options cannot set {', '.join(sorted(reserved))}. Remove it.")
-        for name, value in options.items():
-            if isinstance(value, str) and value.lower() in ("true", "false"):
-                raise UserError(f"The template option {name} is the text '{value}'. Write it without quotes.")
         self.tokenizer, self.text, self.options = tokenizer, text, options
+        self.stop_ids = stop_ids
+        self._with_options = lru_cache(MAX_OPTION_SETS)(self._copy)
         self.stops = [stop for token in stop_ids if (stop := tokenizer.decode([token]))]
 
     @property
     def source(self) -> Any:
         """The template's text, or the tokenizer's templates by name."""
         return self.text or self.tokenizer.chat_template
+
+    def for_row(self, options: dict | None) -> "Renderer":
+        """A row's own options go over the recipe's, as a request's go over a server's."""
+        if not options:
+            return self
+        if reserved := RESERVED_OPTIONS & set(options):
+            raise UnusableRow("chat_template_kwargs sets a reserved name", ", ".join(sorted(reserved)))
+        return self._with_options(json.dumps(options))
+
+    def _copy(self, options: str) -> "Renderer":
+        return Renderer(self.tokenizer, self.text, self.options | json.loads(options), self.stop_ids)
 
     def adapt(self, messages: list[dict]) -> list[dict]:
         """Messages as this template reads them. `prompt` and `answer` take these."""
@@ -46,7 +64,7 @@ class Renderer:
     def prompt(self, messages: list[dict], tools: list | None) -> str:
         return self._render(messages, tools, is_prompt=True)
 
-    def answer(self, prompt: str, messages: list[dict], tools: list | None) -> str:
+    def answer(self, prompt: str, messages: list[dict], tools: list | None, is_cut: bool = False) -> str:
         """What the model writes after `prompt` to make the last message, up to and with its end token."""
         message = messages[-1]
         finished = self._render(messages, tools)
@@ -59,6 +77,8 @@ class Renderer:
             elif "</think>" not in answer:
                 answer = f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
         end, after_end = self._ending
+        if is_cut:
+            return _cut_short(answer.removesuffix(after_end).removesuffix(end), message)
         if not end:
             return answer + self._next_markers["tool_calls" in message]
         return answer.removesuffix(after_end)
@@ -182,7 +202,7 @@ def _adapt(message: dict, text_arguments: bool = False, short_ids: bool = False)
             function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
         return call | {"id": call_id(call.get("id", "")), "function": function}
 
-    message = {key: value for key, value in message.items() if key != "token_ids"}
+    message = {key: value for key, value in message.items() if key not in RECORD_KEYS}
     if "reasoning_content" in message:
         message["thinking"] = message["reasoning_content"]
     if "tool_calls" in message:
@@ -190,6 +210,13 @@ def _adapt(message: dict, text_arguments: bool = False, short_ids: bool = False)
     if "tool_call_id" in message:
         message["tool_call_id"] = call_id(message["tool_call_id"])
     return message
+
+
+def _cut_short(answer: str, message: dict) -> str:
+    """An answer that reached a length limit lacks whatever the template closes after its last words."""
+    said = message["content"] if message["content"].strip() else message.get("reasoning_content", "")
+    before, found, _ = answer.rpartition(said if said in answer and said else said.strip() or answer)
+    return before + found if found and "tool_calls" not in message else answer
 
 
 def _split_reasoning(message: dict) -> tuple[str, str]:

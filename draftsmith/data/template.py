@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from draftsmith.data.rendering import Renderer
+from draftsmith.data.rendering import Renderer, check_options
 from draftsmith.data.rows import Chat
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
@@ -21,6 +21,8 @@ from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.info import target_config
 
 logger = logging.getLogger(__name__)
+
+CHECKED_WORDS = 32
 
 Pieces = dict[str, list[int]]  # the ids of the text from one role marker to the next, within one chat
 
@@ -45,6 +47,7 @@ class ChatTemplate:
             text = Path(template_file).read_text("utf-8-sig") if template_file else None
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read data.chat_template {template_file}: {error}") from None
+        check_options(options or {})
         self.renderer = Renderer(tokenizer, text, options or {}, self.stop_ids)
         self._is_plain = tokenizer.is_fast and not tokenizer.split_special_tokens
 
@@ -53,16 +56,20 @@ class ChatTemplate:
         vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
 
-    def prompt(self, messages: list[dict], tools: list | None = None) -> list[int]:
-        """The ids that a server builds for the next answer."""
-        return self._encode(self.renderer.prompt(self.renderer.adapt(messages), tools), {})
+    def prompt(
+        self, messages: list[dict], tools: list | None = None, options: dict | None = None
+    ) -> list[int]:
+        """The ids that a server builds for the next answer. `options` are the row's own."""
+        renderer = self.renderer.for_row(options)
+        return self._encode(renderer.prompt(renderer.adapt(messages), tools), {})
 
     def samples(self, chat: Chat, max_length: int | None = None) -> list[Sample]:
         """Every answer after its own prompt. Turns share a sample while each prompt extends the one before.
 
         `max_length` cuts nothing here. It saves the work on turns that would begin past it.
         """
-        messages = self.renderer.adapt(chat.messages)
+        renderer = self.renderer.for_row(chat.template_options)
+        messages = renderer.adapt(chat.messages)
         pieces: Pieces = {}
         samples: list[Sample] = []
         is_full = False
@@ -73,17 +80,21 @@ class ChatTemplate:
                 break
             # Prompts only grow, except at a user turn, where a template may drop earlier reasoning.
             follows_user = messages[turn - 1]["role"] == "user"
-            if is_full and not follows_user:
+            if (is_full and not follows_user) or message.get("weight") == 0:
                 continue
-            generated = "token_ids" in message and chat.vocabulary_id == self.vocabulary_id
-            if not (generated or self.renderer.has_output(message)):
+            generated = self._has_own_ids(chat, turn)
+            if not (generated or renderer.has_output(message)):
                 continue
-            text = self.renderer.prompt(messages[:turn], chat.tools)
-            prompt = self._encode(text, pieces)
+            if generated and "prompt_token_ids" in message:
+                prompt = message["prompt_token_ids"]
+            else:
+                text = renderer.prompt(messages[:turn], chat.tools)
+                prompt = self._encode(text, pieces)
             if generated:
                 answer = message["token_ids"]
             else:
-                answer_text = self.renderer.answer(text, messages[: turn + 1], chat.tools)
+                is_cut = "finish_reason" in message
+                answer_text = renderer.answer(text, messages[: turn + 1], chat.tools, is_cut)
                 answer = self._encode_after(text, prompt, answer_text, pieces)
 
             extends = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
@@ -93,9 +104,33 @@ class ChatTemplate:
             is_full = max_length is not None and len(prompt) >= max_length
             if is_full and follows_user:
                 break
+        if not samples and any("weight" in message for message in chat.messages):
+            raise UnusableRow("every answer is marked as not to be trained on")
         if not samples:
             raise UnusableRow("no answer to train on; data.regenerate=true writes those of data.train only")
         return samples
+
+    def _has_own_ids(self, chat: Chat, turn: int) -> bool:
+        """Whether the answer comes with ids of this tokenizer. A log does not name its tokenizer."""
+        message = chat.messages[turn]
+        if "token_ids" not in message or chat.vocabulary_id:
+            return "token_ids" in message and chat.vocabulary_id == self.vocabulary_id
+        names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+        said = " ".join([message["content"], message.get("reasoning_content", ""), *names])
+        asked = next((m["content"] for m in reversed(chat.messages[:turn]) if m["role"] == "user"), "")
+        texts = {"token_ids": said, "prompt_token_ids": asked}
+        return all(self._spells(message[key], text) for key, text in texts.items() if key in message)
+
+    def _spells(self, ids: list[int], text: str) -> bool:
+        """Word by word, since a server's parsers and the template change what lies between words."""
+        if min(ids) < 0 or max(ids) >= 1 << 31:
+            return False
+        missing = re.findall(r"\w+", text)[:CHECKED_WORDS]
+        for skips in (False, True):
+            if missing:
+                spelt = self.tokenizer.decode(ids, skip_special_tokens=skips)
+                missing = [word for word in missing if word not in spelt]
+        return not missing
 
     def _encode_after(self, text: str, prompt: list[int], answer: str, pieces: Pieces) -> list[int]:
         # In context, since some tokenizers add a space at the start of a text.

@@ -34,7 +34,7 @@ def texts(data, indices):
 def test_bad_rows_are_counted_by_reason_and_place_and_the_rest_train(recipe_for):
     rows = numbered(100)
     rows[9]["messages"][0]["role"] = "critic"
-    rows[19]["messages"].insert(0, user("first"))
+    rows[19]["messages"].append(assistant("again"))
     rows[29]["messages"][0]["content"] = "forbidden"
     rows[39] = {"input_ids": [1, 2, 272]}
     rows[49] = {"input_ids": [1, -2, 3]}
@@ -45,7 +45,7 @@ def test_bad_rows_are_counted_by_reason_and_place_and_the_rest_train(recipe_for)
         reason: [Path(p).name for p in entry["places"]] for reason, entry in summary["reasons"].items()
     } == {
         "unknown role": ["chats.jsonl:10"],
-        "two user turns in a row": ["chats.jsonl:20"],
+        "two assistant turns in a row": ["chats.jsonl:20"],
         "the chat template refuses it": ["chats.jsonl:30"],
         "token ids outside the target's vocabulary": ["chats.jsonl:40", "chats.jsonl:50"],
     }

@@ -84,7 +84,6 @@ def test_text_and_tokens():
         ({"prompt": "Q", "response": {"city": "Oslo"}}, "not text .an object with city"),
         ({"messages": [user("Q"), assistant([{"type": "reasoning_text", "text": "R"}])]}, "reasoning_text"),
         ({"input_ids": [1, 2], "labels": ["-100", "2"]}, "whole numbers"),
-        ({"messages": [user("Q"), *PAIR]}, "two user turns"),
         ({"messages": [*PAIR, assistant("B")]}, "two assistant turns"),
         ({"messages": [system("S")]}, "no user turn"),
         ({"messages": [user(None), assistant("A")]}, "no content"),

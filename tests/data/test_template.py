@@ -221,3 +221,61 @@ def test_end_ids_are_gathered_from_lists_and_no_pad_token_is_needed(tiny_target,
 def test_a_broken_template_is_an_error_and_not_a_dropped_row(text, options, message):
     with pytest.raises(UserError, match=message):
         marked(make_template(text, **options), TWO_TURNS)
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"train": "False"}])
+def test_an_answer_marked_off_is_context_only(mark):
+    template = make_template(chats.PLAIN)
+    [whole] = marked(template, [user("Q1"), assistant("A1", weight=1, train=True), *TWO_TURNS[2:]])
+    [text] = marked(template, [user("Q1"), assistant("A1", **mark), *TWO_TURNS[2:]])
+    assert text == whole.replace("⟦A1<|end|>⟧", "A1<|end|>") != whole
+    with pytest.raises(UnusableRow, match="every answer is marked"):
+        marked(template, [user("Q1"), assistant("A1", **mark)])
+
+
+def test_a_weight_between_off_and_on_is_refused():
+    with pytest.raises(UnusableRow, match=r"weight: 0\.5"):
+        parse_row({"messages": [user("Q"), assistant("A", weight=0.5)]})
+
+
+@pytest.mark.parametrize(
+    ("answer", "trained"),
+    [
+        (assistant("It is ", reasoning_content="R"), "<think>R</think>It is "),
+        (assistant(None, reasoning_content="Let me"), "<think>Let me"),
+    ],
+)
+def test_an_answer_cut_by_length_is_not_closed(answer, trained):
+    [text] = marked(make_template(chats.THINKS), [user("Q"), answer | {"finish_reason": "length"}])
+    assert text.endswith(f"assistant\n⟦{trained}⟧")
+
+
+def test_logged_ids_are_trained_as_they_are_if_they_spell_the_messages():
+    template = make_template(chats.PLAIN)
+    prompt, answer = (
+        template.tokenizer.convert_tokens_to_ids(list(text)) for text in ("Question?", "Answer")
+    )
+
+    def trained(prompt, answer):
+        logged = assistant("Answer", prompt_token_ids=prompt, token_ids=answer)
+        return list(answers(template.samples(parse_row({"messages": [user("Question"), logged]}))))
+
+    assert trained(prompt, answer) == [(prompt, answer)]
+    from_text = trained([], [])
+    assert template.tokenizer.decode(from_text[0][1]) == "Answer<|end|>"
+    for wrong in ([token + 1 for token in answer], [-1], [1 << 40]):
+        assert trained(prompt, wrong) == trained(wrong, answer) == from_text
+
+
+def test_a_rows_options_go_over_the_recipes_for_that_row_only():
+    template = make_template("{{ a }}{{ b }}" + chats.PLAIN, a="A", b="B")
+    assert marked(template, TWO_TURNS, chat_template_kwargs={"b": "C"})[0].startswith("AC<|start|>")
+    assert marked(template, TWO_TURNS)[0].startswith("AB<|start|>")
+    with pytest.raises(UnusableRow, match=r"reserved name \(chat_template\)"):
+        marked(template, TWO_TURNS, chat_template_kwargs={"chat_template": "{{ 1 }}"})
+
+
+def test_two_user_turns_in_a_row_are_left_to_the_template():
+    assert marked(make_template(chats.NO_HEADER), [user("Q1"), *TWO_TURNS[2:]]) == [
+        "<|user|>Q1<|over|><|user|>Q2<|over|>⟦A2<|end|>⟧"
+    ]
