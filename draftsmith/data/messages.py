@@ -1,6 +1,7 @@
 """A chat's messages and tools, in OpenAI's or ShareGPT's form, to OpenAI's."""
 
 import json
+import re
 from typing import Any
 
 from draftsmith.data.unusable import UnusableRow
@@ -22,6 +23,7 @@ ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+OTHER_REASONING_KEYS = ("reasoning_details", "thinking_blocks", "thought", "tool_plan")  # of a message
 ID_KEYS = ("token_ids", "prompt_token_ids")
 RECORD_KEYS = (*ID_KEYS, "finish_reason", "weight")  # about an answer, and hidden from templates
 
@@ -35,6 +37,8 @@ def parse_messages(items: list) -> list[dict]:
             continue
         if role != "assistant" or not messages or messages[-1]["role"] != role:
             messages.append(message)
+        elif set(messages[-1]) == {"role", "content", "reasoning_content"} and not messages[-1]["content"]:
+            messages[-1] |= message | {"content": message["content"] or ""}  # reasoning had a turn of its own
         elif "tool_calls" in message and not message["content"]:  # ShareGPT gives a call a turn of its own
             messages[-1]["content"] = messages[-1]["content"] or ""
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
@@ -65,18 +69,46 @@ def _message(item: dict) -> dict:
         content = "" if content is None else json.dumps(as_json(content), ensure_ascii=False)
     if content is None and role == "user":
         raise UnusableRow("a user turn has no content")
+    reasoning, content = _split_parts(item, content) if role == "assistant" else ("", content)
 
     message: dict[str, Any] = {"role": role, "content": None if content is None else as_text(content)}
     message |= {key: as_text(item[key]) for key in ("name", "tool_call_id") if key in item}
     if role == "assistant":
-        if reasoning := first_given(item, REASONING_KEYS):
-            message["reasoning_content"] = as_text(reasoning)
+        if reasoning:
+            message["reasoning_content"] = reasoning
         if calls and (calls := as_list(calls, "tool calls")):
             message["tool_calls"] = [_call(as_fields(call, "a tool call")) for call in calls]
         message |= _record(item)
         if content is None and (calls or reasoning or "token_ids" in message):
             message["content"] = ""
     return message
+
+
+def _split_parts(item: dict, content: Any) -> tuple[str, Any]:
+    """An answer's reasoning, from wherever the message keeps it, and its content without that."""
+    given = first_given(item, REASONING_KEYS + OTHER_REASONING_KEYS)
+    if item.get("channel") == "analysis":
+        given, content = content, ""
+    elif isinstance(content, list):
+        given = given or list(filter(_is_reasoning, content))
+        content = [part for part in content if not _is_reasoning(part)]
+    return _reasoning_text(as_json(given or "")), content
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and bool(
+        part.get("thought") is True or re.search("think|reasoning", str(part.get("type")))
+    )
+
+
+def _reasoning_text(value: Any) -> str:
+    """An encrypted or redacted part has no text, and a summary is not what the model wrote."""
+    if isinstance(value, list):
+        return "".join(map(_reasoning_text, value))
+    if isinstance(value, dict):
+        fields = as_fields(value, "reasoning")
+        return _reasoning_text(first_given(fields, (*REASONING_KEYS, "think", "text", "content")) or "")
+    return as_text(value)
 
 
 def _record(item: dict) -> dict:

@@ -2,25 +2,22 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from draftsmith.data.messages import RECORD_KEYS
+from draftsmith.data.markup import Markup, implied_markup, shown_markup
+from draftsmith.data.messages import REASONING_KEYS, RECORD_KEYS
+from draftsmith.data.probes import ANSWER, ASKED, CALLING, MARK, QUESTION, RESULT, THOUGHT
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 
-# A small chat that shows what the template puts around an answer.
-MARK = "Q7probe7Q"
-QUESTION = {"role": "user", "content": "Hello"}
-ANSWER = {"role": "assistant", "content": MARK}
-CALL = {"id": "call_1", "type": "function", "function": {"name": MARK, "arguments": {"key": "value"}}}
-CALLING: dict = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-RESULT = {"role": "tool", "content": "Done", "tool_call_id": "call_1"}
-
 RESERVED_OPTIONS = {"conversation", "messages", "tools", "chat_template", "add_generation_prompt", "tokenize"}
+THINKING_ON = {"enable_thinking": True, "thinking": True}
 MAX_OPTION_SETS = 64  # for which what the probes found is remembered
 
 
@@ -59,29 +56,39 @@ class Renderer:
         """Messages as this template reads them. `prompt` and `answer` take these."""
         has_calls = any("tool_calls" in message or "tool_call_id" in message for message in messages)
         style = self._call_style if has_calls else (False, False)
-        return [_adapt(self._parse_channels(message), *style) for message in messages]
+        return [_adapt(self._parsed(message), *style) for message in messages]
 
     def prompt(self, messages: list[dict], tools: list | None) -> str:
-        return self._render(messages, tools, is_prompt=True)
+        return self.render(messages, tools, is_prompt=True)
 
     def answer(self, prompt: str, messages: list[dict], tools: list | None, is_cut: bool = False) -> str:
         """What the model writes after `prompt` to make the last message, up to and with its end token."""
-        message = messages[-1]
-        finished = self._render(messages, tools)
-        answer = finished[len(prompt) :] if finished.startswith(prompt) else self._answer_alone(message)
-        if prompt[-32:].rstrip().endswith("<think>"):
-            # The model goes on from inside the block, though the template drops it from finished replies.
-            reasoning, _ = _split_reasoning(message)
-            if answer.startswith("</think>"):
-                answer = reasoning + answer
-            elif "</think>" not in answer:
-                answer = f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
+        message, block = messages[-1], self.block_at_end(prompt)
+        stem = prompt.removesuffix(block)
+        turn = self._turn(stem, messages, tools)
+        answer = turn.removeprefix(block)
+        if (markup := self._markup) and not (
+            turn.startswith(block) and self._is_whole(block, answer, message)
+        ):
+            # The template writes a finished turn otherwise than the model does, so put the turn together.
+            if reasoning := message.get("reasoning_content", "").strip():
+                plain = {key: value for key, value in message.items() if key != "reasoning_content"}
+                turn = self._turn(stem, [*messages[:-1], plain], tools)
+            answer = markup.without_block(turn)
+            if markup.is_open(block):
+                answer = reasoning + markup.closing + answer.lstrip()
+            elif reasoning and not block and self._is_thinking_on:
+                answer = markup.opening + reasoning + markup.closing + answer.lstrip()
+            elif not block:
+                answer = turn
         end, after_end = self._ending
+        answer = answer.removesuffix(after_end)
         if is_cut:
-            return _cut_short(answer.removesuffix(after_end).removesuffix(end), message)
-        if not end:
-            return answer + self._next_markers["tool_calls" in message]
-        return answer.removesuffix(after_end)
+            return _cut_short(answer.removesuffix(end), message)
+        return answer if end else answer + self._next_markers["tool_calls" in message]
+
+    def block_at_end(self, prompt: str) -> str:
+        return self._markup.block_at_end(prompt) if self._markup else ""
 
     def has_output(self, message: dict) -> bool:
         said = message["content"].strip() or message.get("reasoning_content")
@@ -90,14 +97,17 @@ class Renderer:
     @cached_property
     def renders_calls(self) -> bool:
         with suppress(UnusableRow):
-            return MARK in self._render(self.adapt([QUESTION, CALLING]))
+            return MARK in self.render(self.adapt([QUESTION, CALLING]))
         return False
 
     @cached_property
     def example(self) -> str:
         return self.prompt([QUESTION, ANSWER, QUESTION], None)
 
-    def _render(self, messages: list[dict], tools: list | None = None, is_prompt: bool = False) -> str:
+    def render(self, messages: list[dict], tools: list | None = None, is_prompt: bool = False) -> str:
+        return self._apply(list(map(self._carrier, messages)), tools, is_prompt)
+
+    def _apply(self, messages: list[dict], tools: list | None = None, is_prompt: bool = False) -> str:
         if not self.source:
             raise UserError("The target has no chat template. Name a Jinja file in data.chat_template.")
         try:
@@ -116,50 +126,94 @@ class Renderer:
         except Exception as error:  # a template is a program, and can raise anything
             raise UnusableRow("the chat template refuses it", str(error)) from None
 
-    def _parse_channels(self, message: dict) -> dict:
-        """A generated answer is raw text, which a server would split into reasoning and content."""
-        if message["role"] != "assistant" or not message.get("content") or not self._channels:
-            return message
-        content = message["content"]
-        before_reasoning, between, before_content = self._channels
-        if content.startswith(before_reasoning):
-            reasoning, _, content = content.removeprefix(before_reasoning).partition(between)
-            return message | {"content": content, "reasoning_content": reasoning}
-        return message | {"content": content.removeprefix(before_content)}
-
-    @cached_property
-    def _channels(self) -> tuple[str, str, str] | None:
-        """The markup around reasoning and content, if the template refuses to find it in a message."""
-        prompt = self.prompt([QUESTION], None)
-        reasoned = self._render([QUESTION, _adapt(ANSWER | {"reasoning_content": MARK})]).removeprefix(prompt)
-        if reasoned.count(MARK) != 2:
-            return None
-        before_reasoning, between, _ = reasoned.split(MARK)
-        try:
-            self._render([QUESTION, ANSWER | {"content": before_reasoning + between}])
-        except UnusableRow:
-            before_content = self._render([QUESTION, ANSWER]).removeprefix(prompt).partition(MARK)[0]
-            return before_reasoning, between, before_content
-        return None
-
-    def _answer_alone(self, message: dict) -> str:
-        """For templates whose finished chat does not begin with the prompt."""
+    def _turn(self, stem: str, messages: list[dict], tools: list | None) -> str:
+        """The last message's text in the finished chat. `stem` is its prompt without any reasoning block."""
+        finished = self.render(messages, tools)
+        if finished.startswith(stem):
+            return finished[len(stem) :]
         # Earlier turns changed, as when the system message moves to the last user turn.
-        prompt, finished = self.prompt([QUESTION], None), self._render([QUESTION, message])
-        if finished.startswith(prompt):
-            return finished[len(prompt) :]
-        # The prompt opens or closes a think block of its own, so take what follows the reasoning.
-        header = self._render([QUESTION, ANSWER]).partition(MARK)[0]
-        plain = {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
-        finished = self._render([QUESTION, plain | {"content": _split_reasoning(message)[1]}])
-        if finished.startswith(header):
+        prompt, finished = self._first_prompt, self.render([QUESTION, messages[-1]])
+        if finished.startswith(stem := prompt.removesuffix(self.block_at_end(prompt))):
+            return finished[len(stem) :]
+        if finished.startswith(header := self.render([QUESTION, ANSWER]).partition(MARK)[0]):
             return finished[len(header) :]
         raise UnusableRow("cannot tell where the answer starts in the chat template's text")
+
+    def _is_whole(self, block: str, answer: str, message: dict) -> bool:
+        """Whether the answer has its reasoning, and closes a block that the prompt opened."""
+        assert self._markup
+        is_left_open = self._markup.is_open(block) and self._markup.closing.strip() not in answer
+        return not (is_left_open or loses_reasoning(answer, message))
+
+    def _parsed(self, message: dict) -> dict:
+        """An answer may be raw text, which a server would have split into reasoning and content."""
+        if message["role"] != "assistant" or not (content := message.get("content")):
+            return message
+        lead, trail = self._wrapping
+        if self._markup:
+            is_open = self._opens_block and "reasoning_content" not in message
+            if parts := self._markup.split(content, is_open, "finish_reason" in message):
+                reasoning, content = parts
+                message = {"reasoning_content": reasoning} | message if reasoning else message
+        return message | {"content": content.removeprefix(lead).removesuffix(trail)}
+
+    @cached_property
+    def _first_prompt(self) -> str:
+        return self.prompt([QUESTION], None)
+
+    @cached_property
+    def _opens_block(self) -> bool:
+        return bool(self._markup and self._markup.is_open(self.block_at_end(self._first_prompt)))
+
+    @cached_property
+    def _wrapping(self) -> tuple[str, str]:
+        """The markers that the model writes before and after content, besides its end token."""
+        with suppress(UnusableRow):
+            lead, found, trail = self.answer(self._first_prompt, [QUESTION, ANSWER], None).partition(MARK)
+            trail = next((trail.removesuffix(stop) for stop in self.stops if trail.endswith(stop)), "")
+            if found:
+                return lead if lead.strip() else "", trail if trail.strip() else ""
+        return "", ""
+
+    @cached_property
+    def _carrier(self) -> Callable[[dict], dict]:
+        """How the template takes reasoning."""
+        for carry in (_in_fields, _in_parts, _always_in_fields):
+            with suppress(UnusableRow):
+                self._apply([QUESTION, carry(ANSWER)])
+                text = self._apply([QUESTION, carry(ANSWER | {"reasoning_content": THOUGHT})])
+                if THOUGHT in text and not re.search(f"['\"]{THOUGHT}", text):  # or it only prints the parts
+                    return carry
+        return _in_fields
+
+    @cached_property
+    def _markup(self) -> Markup | None:
+        def after_question(answer: dict) -> str:
+            return self.render([QUESTION, answer]).rpartition(ASKED)[2].partition(MARK)[0]
+
+        with suppress(UnusableRow):
+            prompt = self._first_prompt.rpartition(ASKED)[2]
+            # Some templates write reasoning only before a call.
+            for answer in (ANSWER, _adapt(CALLING, *self._call_style)):
+                with suppress(UnusableRow):
+                    reasoned = after_question(answer | {"reasoning_content": THOUGHT})
+                    before, found, between = reasoned.partition(THOUGHT)
+                    if found:
+                        return shown_markup(prompt, after_question(answer), before, between)
+            return implied_markup(prompt, after_question(ANSWER), str(self.source))
+        return None
+
+    @cached_property
+    def _is_thinking_on(self) -> bool:
+        """For a prompt with no block to tell by: asking for thinking would change nothing."""
+        with suppress(UnusableRow):
+            return self.for_row(THINKING_ON)._first_prompt == self._first_prompt
+        return True
 
     @cached_property
     def _ending(self) -> tuple[str, str]:
         """What the template writes after an answer: up to and with the end token, and the rest."""
-        _, found, tail = self._render([QUESTION, ANSWER]).partition(MARK)
+        _, found, tail = self.render([QUESTION, ANSWER]).partition(MARK)
         if not found:
             raise UserError("The chat template leaves out the assistant's content. Check data.chat_template.")
         cuts = [tail.index(stop) + len(stop) for stop in self.stops if stop in tail]
@@ -173,8 +227,8 @@ class Renderer:
 
         def marker(answer: dict, following: dict) -> str:
             with suppress(UnusableRow):
-                finished = self._render(self.adapt([QUESTION, answer]))
-                rest = self._render(self.adapt([QUESTION, answer, following])).partition(MARK)[2]
+                finished = self.render(self.adapt([QUESTION, answer]))
+                rest = self.render(self.adapt([QUESTION, answer, following])).partition(MARK)[2]
                 rest = rest.removeprefix(finished.partition(MARK)[2])
                 return max(filter(rest.startswith, added), key=len, default="")
             return ""
@@ -187,7 +241,7 @@ class Renderer:
         for style in [(False, False), (True, False), (False, True)]:
             with suppress(UnusableRow):
                 # A template that wants text either refuses an object or prints it as Python does.
-                if "{'key'" not in self._render([QUESTION, _adapt(CALLING, *style)]):
+                if "{'key'" not in self.render([QUESTION, _adapt(CALLING, *style)]):
                     return style
         return False, False
 
@@ -203,8 +257,6 @@ def _adapt(message: dict, text_arguments: bool = False, short_ids: bool = False)
         return call | {"id": call_id(call.get("id", "")), "function": function}
 
     message = {key: value for key, value in message.items() if key not in RECORD_KEYS}
-    if "reasoning_content" in message:
-        message["thinking"] = message["reasoning_content"]
     if "tool_calls" in message:
         message["tool_calls"] = [adapt_call(call) for call in message["tool_calls"]]
     if "tool_call_id" in message:
@@ -219,9 +271,23 @@ def _cut_short(answer: str, message: dict) -> str:
     return before + found if found and "tool_calls" not in message else answer
 
 
-def _split_reasoning(message: dict) -> tuple[str, str]:
-    """Reasoning and content, whether they come apart or as one text with think tags."""
-    reasoning, closed, content = message["content"].partition("</think>")
-    if "reasoning_content" in message or not closed:
-        return message.get("reasoning_content", ""), message["content"]
-    return reasoning.lstrip().removeprefix("<think>"), content.lstrip()
+def loses_reasoning(answer: str, message: dict) -> bool:
+    reasoning = message.get("reasoning_content", "").strip()
+    return bool(reasoning) and answer.count(reasoning) <= message["content"].count(reasoning)
+
+
+def _in_fields(message: dict) -> dict:
+    if "reasoning_content" not in message:
+        return message
+    return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+
+
+def _always_in_fields(message: dict) -> dict:
+    return _in_fields({"reasoning_content": ""} | message) if message["role"] == "assistant" else message
+
+
+def _in_parts(message: dict) -> dict:
+    if "reasoning_content" not in message:
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}

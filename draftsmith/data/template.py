@@ -13,7 +13,8 @@ from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from draftsmith.data.rendering import Renderer, check_options
+from draftsmith.data.rendered_text import AnswerFinder
+from draftsmith.data.rendering import Renderer, check_options, loses_reasoning
 from draftsmith.data.rows import Chat
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
@@ -31,6 +32,7 @@ Pieces = dict[str, list[int]]  # the ids of the text from one role marker to the
 class Sample:
     tokens: list[int]
     mask: list[bool]  # the token is itself the assistant's output
+    loses_reasoning: bool = False  # the prompt or the template has no place for an answer's reasoning
 
 
 class ChatTemplate:
@@ -83,7 +85,7 @@ class ChatTemplate:
             if (is_full and not follows_user) or message.get("weight") == 0:
                 continue
             generated = self._has_own_ids(chat, turn)
-            if not (generated or renderer.has_output(message)):
+            if not (generated or renderer.has_output(messages[turn])):
                 continue
             if generated and "prompt_token_ids" in message:
                 prompt = message["prompt_token_ids"]
@@ -91,16 +93,19 @@ class ChatTemplate:
                 text = renderer.prompt(messages[:turn], chat.tools)
                 prompt = self._encode(text, pieces)
             if generated:
-                answer = message["token_ids"]
+                answer, is_lost = message["token_ids"], False
             else:
                 is_cut = "finish_reason" in message
                 answer_text = renderer.answer(text, messages[: turn + 1], chat.tools, is_cut)
                 answer = self._encode_after(text, prompt, answer_text, pieces)
+                is_lost = loses_reasoning(answer_text, messages[turn])
+                if is_lost and not renderer.has_output(messages[turn] | {"reasoning_content": ""}):
+                    continue
 
             extends = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
-            mask = samples.pop().mask if extends else []
-            mask += [False] * (len(prompt) - len(mask)) + [True] * len(answer)
-            samples.append(Sample(prompt + answer, mask))
+            before = samples.pop() if extends else Sample([], [])
+            mask = before.mask + [False] * (len(prompt) - len(before.mask)) + [True] * len(answer)
+            samples.append(Sample(prompt + answer, mask, before.loses_reasoning or is_lost))
             is_full = max_length is not None and len(prompt) >= max_length
             if is_full and follows_user:
                 break
@@ -109,6 +114,27 @@ class ChatTemplate:
         if not samples:
             raise UnusableRow("no answer to train on; data.regenerate=true writes those of data.train only")
         return samples
+
+    def text_sample(self, text: str) -> Sample:
+        """Plain text is all supervised. Of a chat that this template has rendered, only the answers are."""
+        spans = list(self._answer_finder.spans(text)) if self.renderer.source else []
+        if not spans:
+            ids = self.tokenizer.encode(text, verbose=False)
+            return Sample(ids, [True] * len(ids))
+        sample, done, previous = Sample([], []), 0, ""
+        pieces: Pieces = {}
+        for start, stop in spans:
+            for part, is_answer in ((text[done:start], False), (text[start:stop], True)):
+                ids = self._encode_after(previous, self._encode(previous, pieces), part, pieces)
+                sample.tokens += ids
+                sample.mask += [is_answer] * len(ids)
+                previous = part
+            done = stop
+        return sample
+
+    @cached_property
+    def _answer_finder(self) -> AnswerFinder:
+        return AnswerFinder(self.renderer)
 
     def _has_own_ids(self, chat: Chat, turn: int) -> bool:
         """Whether the answer comes with ids of this tokenizer. A log does not name its tokenizer."""

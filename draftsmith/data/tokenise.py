@@ -41,6 +41,7 @@ class Tokenised:
     turn_keys: list[int] = field(default_factory=list)  # by which its copies are found
     is_cut: bool = False
     loses_calls: bool = False
+    loses_reasoning: bool = False
     problem: UnusableRow | None = None
 
 
@@ -61,9 +62,9 @@ class RowTokeniser:
                 opening = next(message["content"] for message in parsed.messages if message["role"] == "user")
                 has_calls = any("tool_calls" in message for message in parsed.messages)
                 result.loses_calls = has_calls and not self.template.renderer.renders_calls
+                result.loses_reasoning = any(sample.loses_reasoning for sample in samples)
             elif isinstance(parsed, Text):
-                ids = self.template.tokenizer.encode(parsed.text, verbose=False)
-                samples, opening = [Sample(ids, [True] * len(ids))], parsed.text
+                samples, opening = [self.template.text_sample(parsed.text)], parsed.text
             else:
                 samples, opening = [Sample(parsed.ids, parsed.mask)], parsed.ids
             result.key = int.from_bytes(hashlib.sha256(str(opening).encode()).digest()[:7])

@@ -113,6 +113,66 @@ TEMPLATES = {
         TOOLS,
     ),
 }
+IS_ON = "enable_thinking is not false"
+# Reasoning with other markers and in other places. They all end an answer with <|end|>.
+REASONERS = {
+    # The prompt opens a block that finished answers have only if they reason, and content has markers too.
+    "cohere": each(
+        HEADER
+        + block_after_last_question(when("m.reasoning", "<|muse|>{{ m.reasoning }}<|mused|>"))
+        + when(IS_ANSWER + " and m.content", "<|text|>{{ m.content }}<|over|>", BODY)
+        + "<|end|>",
+        TO_ANSWER + "<|muse|>" + when(IS_OFF, "<|mused|>"),
+    ),
+    # The model opens the block, which is written only before a call. A switch turns thinking on.
+    "gemma4": each(
+        HEADER
+        + when("m.tool_calls and m.reasoning", "<|lane>thought\n{{ m.reasoning }}\n<lane|>")
+        + BODY
+        + "<|end|>",
+        TO_ANSWER,
+        when(IS_ON, "<|muse|>"),
+    ),
+    # Every finished answer has a block, which is empty unless it calls a tool.
+    "kimi": each(
+        HEADER
+        + when(IS_ANSWER, "<think>{{ m.reasoning_content if m.tool_calls }}</think>")
+        + BODY
+        + "<|end|>",
+        TO_ANSWER,
+    ),
+    # Reasoning is a part of the content.
+    "ministral": each(
+        HEADER
+        + when(
+            "m.content is string",
+            "{{ m.content }}",
+            "{% for p in m.content %}{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.thinking else p.text }}{% endfor %}",
+        )
+        + CALLS
+        + "<|end|>",
+        TO_ANSWER,
+    ),
+    # Only the prompt shows a marker, and never the one that closes it.
+    "olmo": each(HEADER + BODY + "<|end|>", TO_ANSWER + "<ponder>"),
+    # The prompt opens the block with words, and words close it.
+    "apriel": each(
+        HEADER
+        + block_after_last_question(when("m.reasoning", "{{ m.reasoning }}\nFinal: "))
+        + BODY
+        + "<|end|>",
+        TO_ANSWER + "My steps: ",
+    ),
+    # An answer without a reasoning field is refused.
+    "horizon": each(
+        refuse(IS_ANSWER + " and m.reasoning is undefined", "no reasoning")
+        + HEADER
+        + block_after_last_question("<x:muse>{{ m.reasoning }}</x:muse>")
+        + BODY
+        + "<|end|>",
+        TO_ANSWER + "<x:muse>",
+    ),
+}
 # The token that ends an answer, and the one that ends a tool call if that is another.
 ENDS = {name: ["<|end|>"] for name in TEMPLATES} | {
     "gpt-oss": ["<|end|>", "<|call|>"],

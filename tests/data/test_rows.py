@@ -82,7 +82,7 @@ def test_text_and_tokens():
         ({"messages": [{"role": "critic", "content": "Q"}]}, "unknown role .'critic'"),
         ({"messages": [{"Role": "user", "Content": "Q"}]}, "no role .has Role, Content"),
         ({"prompt": "Q", "response": {"city": "Oslo"}}, "not text .an object with city"),
-        ({"messages": [user("Q"), assistant([{"type": "reasoning_text", "text": "R"}])]}, "reasoning_text"),
+        ({"messages": [user("Q"), assistant([{"type": "document", "text": "R"}])]}, "document"),
         ({"input_ids": [1, 2], "labels": ["-100", "2"]}, "whole numbers"),
         ({"messages": [*PAIR, assistant("B")]}, "two assistant turns"),
         ({"messages": [system("S")]}, "no user turn"),

@@ -1,0 +1,39 @@
+"""A `text` row that holds a chat, rendered beforehand by transformers."""
+
+import pytest
+
+from draftsmith.data.corpus import prepare
+from draftsmith.data.rows import parse_row
+from tests import tiny
+from tests.data import families
+from tests.data.chats import answers, assistant, calling, make_template, result, system, user
+
+CHAT = [system("Rules"), user("Q1"), assistant("\nAnswer 1"), user("Q2"), assistant("Answer 2")]
+
+
+@pytest.mark.parametrize("name", [name for name in families.TEMPLATES if name != "gemma3"])
+def test_only_answers_are_trained_and_not_questions_or_results(name):
+    template = make_template(families.TEMPLATES[name], families.ENDS[name])
+    messages = template.renderer.adapt([*CHAT[:2], calling("Oslo"), result("Snow"), *CHAT[2:]])
+    sample = template.text_sample(template.tokenizer.apply_chat_template(messages, tokenize=False))
+    found = [template.tokenizer.decode(ids) for _, ids in answers([sample])]
+    assert all(word in text for word, text in zip(["Oslo", "Answer 1", "Answer 2"], found, strict=True))
+    assert not any(word in "".join(found) for word in ("Rules", "Q1", "Q2", "Snow", "<|start|>"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "turns"),
+    [("qwen2.5", {}, 5), ("llama3.1", {}, 5), ("qwen3", {"enable_thinking": False}, 3), ("qwen3.5", {}, 3)],
+)
+def test_the_tokens_and_mask_are_those_of_the_messages(name, options, turns):
+    template = make_template(families.TEMPLATES[name], **options)
+    text = template.tokenizer.apply_chat_template(CHAT[:turns], tokenize=False)
+    assert [template.text_sample(text)] == template.samples(parse_row({"messages": CHAT[:turns]}))
+
+
+def test_plain_text_is_all_trained_and_a_rendered_prompt_is_not(recipe_for):
+    prompt = tiny.make_tokenizer().apply_chat_template(
+        [user("Q")], add_generation_prompt=True, tokenize=False
+    )
+    corpus = prepare(recipe_for([{"text": "The assistant\nspoke."}, {"text": prompt}]))
+    assert corpus.mask(0).all() and (corpus.summary["samples"], corpus.summary["dropped"]) == (1, 1)
