@@ -96,6 +96,7 @@ class _Writer:
         self.table = RowTable()
         self.digest = hashlib.sha256()
         counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
+        counts.append("without_reasoning")
         self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": Reasons()}
 
     def add(self, sources: list[str], rows: Iterable[Tokenised]) -> None:
@@ -122,6 +123,7 @@ class _Writer:
         self.keys.append(row.key)
         self.summary["cut"] += row.is_cut
         self.summary["without_tool_calls"] += row.loses_calls
+        self.summary["without_reasoning"] += row.loses_reasoning
         for tokens, mask in row.samples:
             for file, values in ((self.tokens, tokens.tobytes()), (self.mask, mask.tobytes())):
                 file.write(values)

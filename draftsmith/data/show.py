@@ -24,6 +24,11 @@ def print_summary(corpus: Corpus) -> None:
         lines.append(f"{count(cut, 'row was', 'rows were')} cut at data.max_length.")
     if calling := summary["without_tool_calls"]:
         lines.append(f"The chat template leaves out the tool calls of {count(calling, 'row')}.")
+    if reasoned := summary.get("without_reasoning"):
+        lines.append(
+            f"The chat template has no place for the reasoning of {count(reasoned, 'row')}. "
+            "If the target can reason, turn that on in data.template_options."
+        )
     if dropped := summary["dropped"]:
         lines.append(f"{count(dropped, 'row was', 'rows were')} dropped. See {summary['dropped_file']}")
     Console(soft_wrap=True).print(Text(printable("\n".join(lines + describe_dropped(summary)))))

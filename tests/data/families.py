@@ -147,7 +147,7 @@ REASONERS = {
         + when(
             "m.content is string",
             "{{ m.content }}",
-            "{% for p in m.content %}{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.thinking else p.text }}{% endfor %}",
+            "[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}",
         )
         + CALLS
         + "<|end|>",

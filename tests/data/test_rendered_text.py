@@ -8,16 +8,17 @@ from tests import tiny
 from tests.data import families
 from tests.data.chats import answers, assistant, calling, make_template, result, system, user
 
-CHAT = [system("Rules"), user("Q1"), assistant("\nAnswer 1"), user("Q2"), assistant("Answer 2")]
+CHAT = [system("Rules"), user("Q1"), assistant("Reply 1"), user("Q2"), assistant("Reply 2")]
+NO_END_OF_RESULTS = {"gemma3", "deepseek-v3", "deepseek-v3.1"}
 
 
-@pytest.mark.parametrize("name", [name for name in families.TEMPLATES if name != "gemma3"])
+@pytest.mark.parametrize("name", sorted(set(families.TEMPLATES) - NO_END_OF_RESULTS))
 def test_only_answers_are_trained_and_not_questions_or_results(name):
     template = make_template(families.TEMPLATES[name], families.ENDS[name])
     messages = template.renderer.adapt([*CHAT[:2], calling("Oslo"), result("Snow"), *CHAT[2:]])
     sample = template.text_sample(template.tokenizer.apply_chat_template(messages, tokenize=False))
     found = [template.tokenizer.decode(ids) for _, ids in answers([sample])]
-    assert all(word in text for word, text in zip(["Oslo", "Answer 1", "Answer 2"], found, strict=True))
+    assert all(word in text for word, text in zip(["Oslo", "Reply 1", "Reply 2"], found, strict=True))
     assert not any(word in "".join(found) for word in ("Rules", "Q1", "Q2", "Snow", "<|start|>"))
 
 
