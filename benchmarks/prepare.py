@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.data.corpus import prepare
-from draftsmith.data.template import load_tokenizer
 from draftsmith.recipe.schema import Recipe
+from draftsmith.target.info import load_tokenizer
 
 
 def write_chats(path: Path, count: int, most_turns: int, tokenizer: Any) -> None:

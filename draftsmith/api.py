@@ -96,6 +96,7 @@ def load_draft(
     draft: str | Path,
     target: str | Path,
     *,
+    base_model: str | Path | None = None,
     dtype: str = "auto",
     trust_remote_code: bool = False,
     chat_template: Path | None = None,
@@ -103,7 +104,11 @@ def load_draft(
 ) -> Decoder:
     """Load a draft of any published layout, and its target, onto the GPU if there is one."""
     section = section_from_options(
-        TargetSection, model=str(target), dtype=dtype, trust_remote_code=trust_remote_code
+        TargetSection,
+        model=str(target),
+        base_model=base_model and str(base_model),
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
     )
     template = load_template(section, chat_template, template_options)
     return Decoder(*load_models(section, read_draft(str(draft), read_target(section))), template)

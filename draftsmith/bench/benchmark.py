@@ -97,7 +97,7 @@ class _Bench:
         self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
         self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
         self.draft_id = identify_draft(subject.draft) if subject.draft else None
-        self.fingerprint = find_fingerprint(subject.target.model)
+        self.fingerprint = find_fingerprint(subject.target)
         self.requests: list[GenerationRequest] = []
         self.timings: list[Timing] = []
         self.warnings: list[str] = []

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from draftsmith.cli.making import capture, convert, doctor, example, plan, prepare, regenerate, train
+from draftsmith.cli.making import capture, convert, doctor, example, merge, plan, prepare, regenerate, train
 from draftsmith.cli.measuring import bench, evaluate
 from draftsmith.cli.threads import spin_less_if_busy
 from draftsmith.errors import Interrupted, UserError, printable
@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (example, train, evaluate, bench, plan, doctor, prepare, regenerate, capture, convert):
+for command in (example, train, evaluate, bench, plan, doctor, prepare, regenerate, capture, convert, merge):
     app.command("eval" if command is evaluate else None, short_help=command.__doc__)(command)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from draftsmith.cli.shared import AsJson, Overrides, TrustCode, print_json, read_recipe
+from draftsmith.cli.shared import AsJson, BaseModelOption, Overrides, TrustCode, print_json, read_recipe
 from draftsmith.errors import UserError, printable
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
@@ -100,7 +100,7 @@ def prepare(
     loaded = read_recipe(recipe, overrides)
     from draftsmith.data import corpus as corpora
     from draftsmith.data.show import print_samples, print_summary
-    from draftsmith.data.template import load_tokenizer
+    from draftsmith.target.info import load_tokenizer
 
     if as_json and show:
         raise UserError("--show prints text. Use it without --json.")
@@ -146,6 +146,7 @@ def convert(
     source: Annotated[str, typer.Argument(help="Hub id or folder of a draft in any published layout.")],
     out: Annotated[Path, typer.Argument(help="Folder to write.")],
     target: Annotated[str, typer.Option(help="Hub id or folder of the target model.")],
+    base_model: BaseModelOption = None,
     trust_remote_code: TrustCode = False,
 ) -> None:
     """Rewrite a draft in the layout that vLLM and SGLang both load."""
@@ -154,7 +155,28 @@ def convert(
     from draftsmith.recipe.schema import TargetSection
     from draftsmith.target.info import read_target
 
-    section = TargetSection(model=target, trust_remote_code=trust_remote_code)
+    section = TargetSection(model=target, base_model=base_model, trust_remote_code=trust_remote_code)
     config, info = formats.convert(source, out, section), read_target(section)
     advice.warn_of_serving_problems(config, info)
     advice.print_serving_advice(out, config, info)
+
+
+def merge(
+    adapter: Annotated[str, typer.Argument(help="Hub id or folder of a LoRA adapter.")],
+    out: Annotated[Path | None, typer.Argument(help="Folder to write.  [default: one in the cache]")] = None,
+    base_model: BaseModelOption = None,
+    trust_remote_code: TrustCode = False,
+) -> None:
+    """Merge a LoRA into its base, and print the folder to serve."""
+    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Give a new or empty folder.")
+    from draftsmith.recipe.schema import TargetSection
+    from draftsmith.target.info import read_target
+    from draftsmith.target.merge import merged, write_merged
+
+    section = TargetSection(model=adapter, base_model=base_model, trust_remote_code=trust_remote_code)
+    if not (found := read_target(section).adapter):
+        raise UserError(f"'{adapter}' is a whole model, with no adapter_config.json. Serve it as it is.")
+    if out:
+        write_merged(found, out.resolve())
+    print(printable(str(out or merged(section).model)))

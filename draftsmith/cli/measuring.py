@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from draftsmith.cli.shared import AsJson, Overrides, TrustCode, print_json, read_recipe
+from draftsmith.cli.shared import AsJson, BaseModelOption, Overrides, TrustCode, print_json, read_recipe
 from draftsmith.errors import printable
 
 RunRecipe = Annotated[
@@ -31,6 +31,7 @@ def evaluate(
     recipe: RunRecipe = None,
     overrides: Overrides = None,
     target: MeasuredTarget = None,
+    base_model: BaseModelOption = None,
     draft: MeasuredDraft = None,
     prompts: Prompts = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
@@ -72,7 +73,15 @@ def evaluate(
         **sampling_of(loaded, temperature=temperature, top_k=top_k, top_p=top_p),
     )
     subject = choose_subject(
-        loaded, target, draft, prompts, dtype, trust_remote_code, chat_template, template_options
+        loaded,
+        target,
+        draft,
+        prompts,
+        dtype,
+        trust_remote_code,
+        chat_template,
+        template_options,
+        base_model=base_model,
     )
     assert subject.draft
     run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft)
@@ -88,6 +97,7 @@ def bench(
     recipe: RunRecipe = None,
     overrides: Overrides = None,
     target: MeasuredTarget = None,
+    base_model: BaseModelOption = None,
     draft: MeasuredDraft = None,
     prompts: Prompts = None,
     engine: Annotated[
@@ -147,7 +157,16 @@ def bench(
         **sampling_of(loaded, temperature=temperature, top_k=top_k, top_p=top_p),
     )
     subject = choose_subject(
-        loaded, target, draft, prompts, dtype, trust_remote_code, chat_template, template_options, not urls
+        loaded,
+        target,
+        draft,
+        prompts,
+        dtype,
+        trust_remote_code,
+        chat_template,
+        template_options,
+        not urls,
+        base_model,
     )
     run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft or str(url))
     run.check_writable("bench")

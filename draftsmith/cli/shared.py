@@ -13,6 +13,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, such as train.lr=1e-4.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+BaseModelOption = Annotated[
+    str | None, typer.Option(help="Hub id or folder of a LoRA's base.  [default: the one that it names]")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that ships with the target.")]
 
 

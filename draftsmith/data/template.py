@@ -5,13 +5,10 @@ import json
 import logging
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from transformers import AutoTokenizer, GenerationConfig
 
 from draftsmith.data.rendered_text import AnswerFinder
 from draftsmith.data.rendering import Renderer, check_options, loses_reasoning
@@ -19,7 +16,7 @@ from draftsmith.data.rows import Chat
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
-from draftsmith.target.info import target_config
+from draftsmith.target.info import generation_end_tokens, load_tokenizer, target_config
 
 logger = logging.getLogger(__name__)
 
@@ -201,21 +198,13 @@ class ChatTemplate:
         return re.compile(f"(?={'|'.join(markers)})" if markers and self._is_plain else "(?!)")
 
 
-def load_tokenizer(target: TargetSection) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the tokenizer of the target '{target.model}': {error}") from None
-
-
 def load_template(
     target: TargetSection, template_file: Path | None = None, options: dict | None = None
 ) -> ChatTemplate:
     whole = target_config(target)
     configs = (whole, whole.get_text_config(decoder=True))
     eos_ids: list = [getattr(config, "eos_token_id", None) for config in configs]
-    with suppress(OSError):  # not every model has a generation config
-        eos_ids.append(GenerationConfig.from_pretrained(target.model).eos_token_id)
+    eos_ids.append(generation_end_tokens(target))
     stop_ids = [token for ids in eos_ids for token in (ids if isinstance(ids, list) else [ids])]
     template = ChatTemplate(load_tokenizer(target), template_file, options, stop_ids)
     for name in options or ():

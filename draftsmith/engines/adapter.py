@@ -11,6 +11,7 @@ from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig, Serving
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.info import CaptureSpec
+from draftsmith.target.merge import merged
 from draftsmith.transport.writer import Ticket
 
 Address = tuple[str, int]
@@ -112,7 +113,7 @@ class ServingEngine(Engine):
         address: Address,
         flags: Sequence[str] = (),
     ) -> list[str]:
-        command = [python_of(section), "-m", self.module, *self.model_flags(target.model)]
+        command = [python_of(section), "-m", self.module, *self.model_flags(merged(target).model)]
         command += ["--dtype", target.dtype, *self.server_flags(section, context), *flags]
         if target.trust_remote_code:
             command.append("--trust-remote-code")
@@ -125,10 +126,11 @@ class ServingEngine(Engine):
         context = longest + SPARE_CAPTURE_POSITIONS
         return self.command(section, target, context, address, self.capture_flags(section, spec))
 
-    def serve_command(self, model: str, draft: str, config: DraftConfig) -> str:
-        """For users to run."""
-        flags = [*self.model_flags(model), *self.draft_flags(draft, config), "--host", "127.0.0.1"]
-        return f"{self.program} {shlex.join(flags)}"
+    def serve_command(self, model: str, draft: str, config: DraftConfig, weights: str | None = None) -> str:
+        """For users to run. `weights` is a shell word for where they are, if `model` is only its name."""
+        flags = ["--served-model-name", model] if weights else []
+        flags += [*self.draft_flags(draft, config), "--host", "127.0.0.1"]
+        return " ".join([self.program, *self.model_flags(weights or shlex.quote(model)), shlex.join(flags)])
 
 
 def python_of(section: EngineSection) -> str:

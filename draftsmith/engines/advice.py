@@ -10,6 +10,7 @@ from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
+from draftsmith.target.merge import merged_in_shell
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +85,9 @@ def serve_commands(
 ) -> dict[str, str]:
     """A shell command for each engine that can serve the draft in `folder`."""
     problems = serving_problems(config, target)
+    weights = merged_in_shell(target.adapter, target_name) if target.adapter else None
     return {
-        key: engine.serve_command(target_name or target.name, str(folder), config)
+        key: engine.serve_command(target_name or target.name, str(folder), config, weights)
         for key, engine in SERVING_ENGINES.items()
         if not problems[key]
     }

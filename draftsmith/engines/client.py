@@ -19,6 +19,7 @@ from draftsmith.engines.processes import Service
 from draftsmith.engines.replica import KEY_VARIABLE, Failure, Refusal, Replica, send
 from draftsmith.errors import UserError
 from draftsmith.target.generate import GenerationRequest
+from draftsmith.target.merge import MERGES
 from draftsmith.target.sampling import Sampling
 
 GREETING_ATTEMPTS = 3
@@ -37,6 +38,7 @@ class _Model(BaseModel):
     root: str | None = None  # the folder or Hub id that was loaded
     owned_by: str | None = None
     max_model_len: int | None = None
+    parent: str | None = None  # of a LoRA, the model that it is served on
 
 
 class _Models(BaseModel):
@@ -154,11 +156,14 @@ class Server(Replica):
         if self.service:
             return models[0]
         for model in models:
-            loaded = model.root or model.id
+            # A LoRA's merge is served under the adapter's name.
+            loaded = model.root if model.root and not Path(model.root).parent.match(str(MERGES)) else model.id
             is_target = _is_same_model(loaded, expected.target)
             if model.id == expected.served_model or (is_target and not expected.served_model):
                 if not is_target:
                     logger.info("Using the served model %s as the target, %s.", loaded, expected.target)
+                if model.parent and model.owned_by == "sglang":  # given the name alone, it runs the base
+                    model.id = f"{model.parent}:{model.id}"
                 return model
         names = [m.id if m.root in (None, m.id) else f"{m.id} (from {m.root})" for m in models[:10]]
         raise UserError(

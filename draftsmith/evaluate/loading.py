@@ -31,7 +31,7 @@ def evaluate_files(
     info = read_target(target)
     checkpoint = read_draft(draft, info)
     draft_id = identify_draft(draft)  # now, since a run may export again before this ends
-    fingerprint = find_fingerprint(target.model)
+    fingerprint = find_fingerprint(target)
     config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
     config.check()
     if options.min_confidence and not config.has_confidence:

@@ -45,9 +45,11 @@ def choose_subject(
     chat_template: Path | None,
     template_options: str | None,
     needs_draft: bool = True,
+    base_model: str | None = None,
 ) -> Subject:
     """An option that is given wins over the recipe."""
-    given = {"model": target, "dtype": dtype, "trust_remote_code": trust_remote_code or None}
+    given: dict[str, Any] = {"model": target, "base_model": base_model, "dtype": dtype}
+    given |= {"trust_remote_code": trust_remote_code or None}
     options = parse_mapping("--template-options", template_options or "{}")
     if recipe is None:
         required = {"--target": target, "--draft": draft or not needs_draft, "--prompts": prompts}

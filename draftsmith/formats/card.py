@@ -9,7 +9,7 @@ from draftsmith.engines.advice import serve_commands, serve_notes, serving_probl
 from draftsmith.engines.registry import ENGINE_NAMES
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.info import TargetInfo, target_architecture
-from draftsmith.target.weight_files import find_config
+from draftsmith.target.lora import is_at_hand
 
 
 def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:
@@ -49,7 +49,7 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
 
 def is_hub_id(name: str) -> bool:
     """Of a model that has been read. A folder that has gone since then can look just like an id."""
-    return not Path(name).expanduser().exists() and find_config(name) is not None
+    return not Path(name).expanduser().exists() and is_at_hand(name)
 
 
 def _cell(value: object) -> str:

@@ -47,7 +47,7 @@ def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None
     except UserError as error:
         raise UserError(f"Cannot use the draft {source}. {error}") from None
     # Not refused: measuring or tuning a draft on a fine-tune of its target is an ordinary thing to do.
-    if checkpoint.made_for and find_fingerprint(target.name) not in (None, checkpoint.made_for):
+    if checkpoint.made_for and find_fingerprint(target.source) not in (None, checkpoint.made_for):
         logger.warning(
             "The draft %s was made for a target with other weights, settings or end tokens than %s has now.",
             source,

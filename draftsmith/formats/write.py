@@ -56,7 +56,7 @@ def write_draft(
     }
     try:
         check_tensors(config, tensors)
-        config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.name))
+        config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.source))
         parameters = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
         card = model_card(config, target, parameters, facts or {})
         with _staging(folder) as staged:

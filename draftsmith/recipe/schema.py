@@ -48,7 +48,9 @@ class Section(BaseModel):
 
 class TargetSection(Section):
     model: Annotated[str, AfterValidator(os.path.expanduser)]
-    """Hub id or folder of the model to speed up."""
+    """Hub id or folder of the model to speed up, or of a LoRA adapter."""
+    base_model: Annotated[str, AfterValidator(os.path.expanduser)] | None = None
+    """Hub id or folder of a LoRA's base model. Unset: the one that the adapter names."""
     dtype: Dtype = "auto"
     """`auto` is the checkpoint's own, or float32 on a CPU without 16-bit instructions."""
     trust_remote_code: bool = False

@@ -136,7 +136,9 @@ def _help(job: "_Job", backlog: dict[str, Any]) -> None:
 
 def _author(recipe: Recipe) -> Author:
     model = recipe.target.model
-    return Author(str(Path(model).resolve()) if Path(model).is_dir() else model, find_fingerprint(model))
+    return Author(
+        str(Path(model).resolve()) if Path(model).is_dir() else model, find_fingerprint(recipe.target)
+    )
 
 
 def _check_validation(recipe: Recipe, tokeniser: RowTokeniser) -> None:

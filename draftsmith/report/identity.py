@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.weight_files import find_config
 
@@ -37,7 +38,7 @@ def _config_without_target(draft: Path) -> bytes:
     return content
 
 
-def identify_target(target: str, draft: str) -> str | None:
+def identify_target(target: TargetSection, draft: str) -> str | None:
     """The target's fingerprint. If it is out of reach from here, the one that the draft was made for."""
     if fingerprint := find_fingerprint(target):
         return fingerprint

@@ -61,7 +61,7 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
     if recipe:
         target, draft = recipe.target.model, str(run.draft)
         draft_id = identify_draft(draft) if stored else None
-        fingerprint = identify_target(target, draft) if stored else None
+        fingerprint = identify_target(recipe.target, draft) if stored else None
     elif stored:
         newest = max(stored.values(), key=lambda result: result["draftsmith"]["saved_at"])
         target, draft, draft_id = newest["target"], newest["draft"], newest["draftsmith"]["draft_id"]

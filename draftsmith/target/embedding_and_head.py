@@ -12,6 +12,7 @@ from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.fingerprint import fingerprint_target, version_1_fingerprint
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
+from draftsmith.target.merge import merged
 from draftsmith.target.teacher import Teacher, fit_teacher, is_quantised, quantised_error, shape_error
 from draftsmith.target.weight_files import WeightFiles
 
@@ -26,8 +27,9 @@ class EmbeddingAndHead:
 
 @torch.no_grad()
 def load_embedding_and_head(section: TargetSection, device: torch.device | str) -> EmbeddingAndHead:
-    info, files = read_target(section), WeightFiles(section.model)
-    loader, config = model_loader(section)
+    info, whole = read_target(section), merged(section)
+    files = WeightFiles(whole.model)
+    loader, config = model_loader(whole)
     with torch.device("meta"):
         model = loader.from_config(config, trust_remote_code=section.trust_remote_code).eval()
     decoder, _ = find_decoder(model, info)

@@ -20,6 +20,7 @@ from transformers import AutoConfig
 from draftsmith.atomic import write_whole
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.lora import Adapter, find_adapter, is_at_hand
 from draftsmith.target.weight_files import StoredTensor, WeightFiles, find_config, tensor_bytes
 
 MAX_WHOLE_BYTES = 64 << 10  # a tensor up to this size is read whole
@@ -69,27 +70,34 @@ ROTARY_SETTINGS = {
     "short_factor": None,
     "long_factor": None,
 }
+# Keys of an adapter's config that say nothing beyond its tensors and its base's fingerprint.
+ADAPTER_NOTES = ("base_model_name_or_path", "peft_version", "target_modules", "exclude_modules", "revision")
+MERGE_RECORD = (
+    "merged_lora.json"  # gives a merged model its adapter's fingerprint, for as long as it is unchanged
+)
 
-_known: dict[tuple, str] = {}  # by the target's name and the state of its files
+_known: dict[tuple, str] = {}  # by the fingerprint of any base, and the state of the target's files
 
 
 def fingerprint_target(section: TargetSection) -> str:
     """Of a sample of every tensor, the settings above and the end tokens. It runs no code of the target's."""
     try:
-        files = WeightFiles(section.model)
-        state = (section.model, files.commit or _folder_state(files.folder))
-        if state not in _known:
-            _known[state] = _compute(files)
+        adapter = find_adapter(section)
+        files = adapter.files if adapter else WeightFiles(section.model)
+        base = fingerprint_target(adapter.base) if adapter else None
+        if (state := (base, files.state())) not in _known:
+            _known[state] = _compute_adapted(adapter, base) if adapter else _compute(files)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the target '{section.model}'.\n{error}") from None
     return _known[state]
 
 
-def find_fingerprint(model: str) -> str | None:
+def find_fingerprint(target: TargetSection | str) -> str | None:
     """None unless the target is a folder, or a Hub id used here before, whose weights can be reached."""
+    section = TargetSection(model=target) if isinstance(target, str) else target
     with suppress(UserError):
-        if find_config(model):
-            return fingerprint_target(TargetSection(model=model))
+        if is_at_hand(section.model):
+            return fingerprint_target(section)
     return None
 
 
@@ -129,6 +137,19 @@ def _compute(files: WeightFiles) -> str:
         _rotary_settings(getattr(config, "rope_parameters", None) or {}),
         _end_tokens(files, config),
     ]
+    fingerprint = _digest([json.dumps(facts, sort_keys=True).encode()])
+    is_merge = (files.folder / MERGE_RECORD).is_file()
+    return files.read_json(MERGE_RECORD).get(fingerprint, fingerprint) if is_merge else fingerprint
+
+
+def _compute_adapted(adapter: Adapter, base: str | None) -> str:
+    """Of what goes into a merge, since machines round its result differently."""
+    facts = [
+        base,
+        fingerprint_tensors(adapter.files.read_all()),
+        {key: value for key, value in adapter.settings.items() if value and key not in ADAPTER_NOTES},
+        _end_tokens(adapter.files, None),
+    ]
     return _digest([json.dumps(facts, sort_keys=True).encode()])
 
 
@@ -148,11 +169,6 @@ def _digest(parts: Iterable[bytes | memoryview]) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:16]
-
-
-def _folder_state(folder: Path) -> tuple:
-    stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
-    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
 def _sample_hub_weights(files: WeightFiles, vocab_size: int) -> str:

@@ -13,14 +13,17 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto import modeling_auto
 
 from draftsmith.errors import UserError
 from draftsmith.ops.device import has_fast_bf16
 from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.target.lora import Adapter, base_error, find_adapter
 from draftsmith.target.weight_files import find_config
 from draftsmith.transport.record import Layout
+
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class TargetInfo:
     name: str
     config: Any  # the language model's transformers config, out of any multimodal wrapper
     dtype: torch.dtype
+    adapter: Adapter | None = field(default=None, compare=False)
+
+    @property
+    def source(self) -> TargetSection | str:
+        """What finds its files again."""
+        return self.adapter.section if self.adapter else self.name
 
     @property
     def layers(self) -> int:
@@ -64,6 +73,14 @@ class CaptureSpec:
 
 def target_config(section: TargetSection) -> Any:
     """The target's config, with any multimodal wrapper still on. A copy, since transformers changes it."""
+    if adapter := find_adapter(section):
+        try:
+            config = target_config(adapter.base)
+        except UserError as error:
+            problem = base_error(section.model, adapter.base.model, "cannot be read here")
+            raise UserError(f"{problem}\n{error}") from None
+        adapter.adapt_config(config)
+        return config
     try:
         file = Path(section.model, "config.json")
         content = file.read_bytes() if file.is_file() else None
@@ -96,7 +113,34 @@ def read_target(section: TargetSection) -> TargetInfo:
     else:
         is_bf16 = (text.dtype or config.dtype) == torch.bfloat16
         dtype = torch.bfloat16 if is_bf16 and has_fast_bf16() else torch.float32
-    return TargetInfo(section.model, text, dtype)
+    return TargetInfo(section.model, text, dtype, find_adapter(section))
+
+
+def load_tokenizer(section: TargetSection) -> Any:
+    """An adapter's own tokenizer and chat template come before its base's."""
+    adapter = find_adapter(section)
+    options = {"config": target_config(section)} if adapter else {}
+    source = adapter.source_of("tokenizer_config.json") if adapter else section.model
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=section.trust_remote_code, **options
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer of the target '{source}': {error}") from None
+    if adapter and source != section.model and adapter.files.has(TEMPLATE_FILE):
+        tokenizer.chat_template = adapter.files.fetch(TEMPLATE_FILE).read_text(encoding="utf-8")
+    if adapter and not tokenizer.chat_template:
+        tokenizer.chat_template = load_tokenizer(adapter.base).chat_template
+    return tokenizer
+
+
+def generation_end_tokens(section: TargetSection) -> int | list[int] | None:
+    adapter = find_adapter(section)
+    source = adapter.source_of("generation_config.json") if adapter else section.model
+    try:
+        return GenerationConfig.from_pretrained(source).eos_token_id
+    except OSError:  # not every model has a generation config
+        return None
 
 
 def longest_sample(recipe: Recipe) -> int:
@@ -143,6 +187,6 @@ def names_its_architecture(target: TargetInfo) -> bool:
 def _outer_config(target: TargetInfo) -> dict[str, Any]:
     """Engines go by a multimodal wrapper, which `target.config` has lost. This never asks the Hub."""
     with suppress(OSError, ValueError):  # a target that has moved since it was read must not stop an export
-        if file := find_config(target.name):
+        if file := find_config(target.adapter.base.model if target.adapter else target.name):
             return json.loads(file.read_bytes())
     return target.config.to_dict()

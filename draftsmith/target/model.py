@@ -1,26 +1,23 @@
 """The target as a transformers model in this process."""
 
 import inspect
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers.utils.logging import disable_progress_bar
 
-from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.cpu import keep_freed_memory, tune_for_cpu
 from draftsmith.target.hub_kernels import avoid_hub_kernels
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
 from draftsmith.target.kv_cache import KVCache
+from draftsmith.target.loading import load_checkpoint
+from draftsmith.target.merge import merged
 from draftsmith.target.packed_attention import MASKED, without_cudnn
-from draftsmith.target.teacher import fit_teacher, is_quantised, median_error, quantised_error, shape_error
-from draftsmith.wording import count
+from draftsmith.target.teacher import fit_teacher, is_quantised, median_error, quantised_error
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
@@ -122,33 +119,7 @@ def load_target(section: TargetSection, device: torch.device | str) -> Target:
 
 
 def load_model(section: TargetSection, info: TargetInfo, **placement: Any) -> Any:
+    section = merged(section)
     loader, config = model_loader(section)
     avoid_hub_kernels(section, config)
-    if not sys.stderr.isatty():
-        disable_progress_bar()
-    try:
-        model, report = loader.from_pretrained(
-            section.model,
-            config=config,
-            dtype=info.dtype,
-            use_kernels=False,  # they are remote code, and keep the layers from compiling
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below
-            trust_remote_code=section.trust_remote_code,
-            **placement,
-        )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise UserError(f"Cannot load '{section.model}' as a causal language model.\n{error}") from None
-    if report["mismatched_keys"]:
-        raise shape_error(info, *min(report["mismatched_keys"]))
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"The target '{section.model}' lacks {count(len(missing), 'weight')}, such as {missing[0]}. "
-            "Give a complete checkpoint of a causal language model."
-        )
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in tables)
-    # Scales that transformers left unread mean that it has cast quantised codes as plain numbers.
-    if unread := [key for key in report["unexpected_keys"] if key.startswith(prefixes) and "scale" in key]:
-        raise quantised_error(info, unread[0])
-    return model
+    return load_checkpoint(section, info, loader, config, dtype=info.dtype, **placement)

@@ -28,6 +28,7 @@ ENTRY_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 Read = Callable[[int, int], bytes]  # takes an offset and a size
@@ -48,27 +49,42 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
-def find_config(source: str) -> Path | None:
-    """The config.json of a folder, or of a Hub id in the cache. The Hub is not asked."""
+def find_config(source: str, file: str = "config.json") -> Path | None:
+    """The config file of a folder, or of a Hub id in the cache. The Hub is not asked."""
     if Path(source).is_dir():
-        path = Path(source, "config.json")
+        path = Path(source, file)
         return path if path.is_file() else None
     try:
-        cached = try_to_load_from_cache(source, "config.json")
+        cached = try_to_load_from_cache(source, file)
     except ValueError:  # it is no Hub id
         return None
     return Path(cached) if isinstance(cached, str) else None
 
 
 class WeightFiles:
+    config_file = "config.json"
+    entry_files: tuple[str, ...] = ENTRY_FILES
+
     def __init__(self, model: str) -> None:
         self.model = model
-        config = cached_file(model, "config.json")
+        config = cached_file(model, self.config_file)
         if config is None:
             raise UserError(f"The target '{model}' has no config.json. Give a complete checkpoint.")
         # For a Hub id, the cache's folder of the commit that the id names now. Offline, the last one seen.
         self.folder = Path(config).parent
         self.commit = None if Path(model).is_dir() else self.folder.name
+
+    def state(self) -> tuple:
+        """It changes whenever one of the model's files does."""
+        if self.commit:
+            return self.model, self.commit
+        paths = (path for path in sorted(self.folder.resolve().iterdir()) if path.suffix in MODEL_SUFFIXES)
+        stats = {str(path): path.stat() for path in paths if path.is_file()}
+        return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
+
+    def has(self, file: str) -> bool:
+        """It downloads nothing."""
+        return (self.folder / file).is_file() or has_file(self.model, file, revision=self.commit)
 
     def fetch(self, file: str) -> Path:
         return Path(cached_file(self.model, file, revision=self.commit))
@@ -85,13 +101,13 @@ class WeightFiles:
 
     def entry(self) -> str:
         """The file that holds or lists the weights."""
-        named = self.read_json("config.json").get("transformers_weights")
-        for file in [named] if named else ENTRY_FILES:
-            if (self.folder / file).is_file() or has_file(self.model, file, revision=self.commit):
+        named = self.read_json(self.config_file).get("transformers_weights")
+        for file in [named] if named else self.entry_files:
+            if self.has(file):
                 return file
         raise UserError(
-            f"Cannot load '{self.model}': it has no {named or ENTRY_FILES[0]} or other weights that can be "
-            "reached from here. Give a complete checkpoint."
+            f"Cannot load '{self.model}': it has no {named or self.entry_files[0]} or other weights that can "
+            "be reached from here. Give a complete checkpoint."
         )
 
     @contextmanager

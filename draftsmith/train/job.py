@@ -116,7 +116,7 @@ def describe(recipe: Recipe) -> Job:
     if not recipe.engine.urls:  # given engines may be newer than what is known of them here
         advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
-    return Job(_resolved(recipe, config), target, config, loaded, find_fingerprint(recipe.target.model))
+    return Job(_resolved(recipe, config), target, config, loaded, find_fingerprint(recipe.target))
 
 
 def describe_shapes(recipe: Recipe) -> Job:

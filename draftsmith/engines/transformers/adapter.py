@@ -6,6 +6,7 @@ from draftsmith.engines.adapter import Address, Engine, python_of
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.info import CaptureSpec
+from draftsmith.target.merge import merged
 
 SERVER_KEYS = {"tensor_parallel", "pipeline_parallel", "expert_parallel", "timeout"}
 
@@ -26,7 +27,7 @@ class Transformers(Engine):
             command += ["-m", f"{__package__}.torchrun", f"--nproc-per-node={ranks}"]
         # Only what it needs: other users of the node can read a command line, and a recipe may hold secrets.
         settings = {
-            "target": target.model_dump(mode="json"),
+            "target": merged(target).model_dump(mode="json"),
             "engine": section.model_dump(include=SERVER_KEYS),
             "aux_layers": spec.aux_layers,
         }

@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.info import CaptureSpec, TargetInfo, find_decoder, model_loader
+from draftsmith.target.merge import merged
 from draftsmith.target.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,8 @@ def _load_part(info: TargetInfo, decoder: Any, layers: nn.ModuleList, depth: int
     wanted = (*(f"{name}." for name in names.values()), *(f"{stack}.{index}." for index in range(depth)))
     quantisation = getattr(info.config, "quantization_config", None) or {}
     block = quantisation.get("weight_block_size") or FP8_BLOCK
-    weights = _dequantise(_read(WeightFiles(info.name), table, wanted), block, info.dtype)
+    files = WeightFiles(merged(info.adapter.section).model if info.adapter else info.name)
+    weights = _dequantise(_read(files, table, wanted), block, info.dtype)
     config = deepcopy(info.config)
     config.num_hidden_layers, config.vocab_size, config.pad_token_id = depth, len(embedded), None
     vars(config).pop("quantization_config", None)
