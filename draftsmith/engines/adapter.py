@@ -89,6 +89,10 @@ class ServingEngine(Engine):
         """What it cannot serve, whatever the algorithm."""
         return []
 
+    def lora_request_name(self, base: str, lora: str) -> str:
+        """The `model` of a request for a LoRA that it serves unmerged."""
+        return lora
+
     @abstractmethod
     def model_flags(self, model: str) -> list[str]: ...
 

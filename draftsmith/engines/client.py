@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from draftsmith.data.rows import Chat
 from draftsmith.data.template import ChatTemplate
 from draftsmith.engines.processes import Service
+from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.engines.replica import KEY_VARIABLE, Failure, Refusal, Replica, send
 from draftsmith.errors import UserError
 from draftsmith.target.generate import GenerationRequest
@@ -162,8 +163,8 @@ class Server(Replica):
             if model.id == expected.served_model or (is_target and not expected.served_model):
                 if not is_target:
                     logger.info("Using the served model %s as the target, %s.", loaded, expected.target)
-                if model.parent and model.owned_by == "sglang":  # given the name alone, it runs the base
-                    model.id = f"{model.parent}:{model.id}"
+                if model.parent and (engine := SERVING_ENGINES.get(model.owned_by or "")):
+                    model.id = engine.lora_request_name(model.parent, model.id)
                 return model
         names = [m.id if m.root in (None, m.id) else f"{m.id} (from {m.root})" for m in models[:10]]
         raise UserError(

@@ -28,6 +28,7 @@ def released(tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED, tmp_path / "files").resolve()
     chats = folder / "eagle3/regenerated.jsonl"
     chats.write_text(chats.read_text().replace("TARGET_FOLDER", str(folder / "target")))
+    (folder / "dflash/features/cache.json").touch()  # a checkout may write it before the target's weights
     monkeypatch.chdir(folder)
 
 

@@ -57,6 +57,9 @@ class SGLang(ServingEngine):
     def variables(self, for_capture: bool) -> dict[str, str]:
         return {name: os.environ.get(name, value) for name, value in DEFAULT_VARIABLES.items()}
 
+    def lora_request_name(self, base: str, lora: str) -> str:
+        return f"{base}:{lora}"  # given the name that it lists, it answers with the base
+
     def model_flags(self, model: str) -> list[str]:
         return ["--model-path", model]
 
