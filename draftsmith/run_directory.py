@@ -23,6 +23,7 @@ from draftsmith.recipe.yaml_file import RESOLVED_RECIPE, RUN_MARK, RUN_RECIPE, l
 from draftsmith.redaction import without_secrets
 
 SPLIT_VERSION, CHECKPOINT_VERSION, RESULT_VERSION = "1", "2", 2
+READERS_VERSION = "2"  # raise it when the same rows would give other tokens
 RECIPE_HEADER = f"{RUN_MARK} (format 2)"
 RESULTS = ("eval", "bench")
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -184,7 +185,8 @@ class RunDirectory:
             file.writelines(lines)
 
     def write_split(self, fingerprint: str, trained_keys: np.ndarray) -> None:
-        header = {"version": SPLIT_VERSION, "fingerprint": fingerprint}
+        readers = "1" if self.has_first_readers() else READERS_VERSION
+        header = {"version": SPLIT_VERSION, "fingerprint": fingerprint, "readers": readers}
         write_whole(self.split, save({"trained": trained_keys}, header))
 
     def read_split(self) -> tuple[str, np.ndarray]:
@@ -192,6 +194,16 @@ class RunDirectory:
             if (split.metadata() or {}).get("version") != SPLIT_VERSION:
                 raise UserError(f"{self.split} is not from this version of Draftsmith. Move it, or upgrade.")
             return split.metadata()["fingerprint"], split.get_tensor("trained")
+
+    def has_first_readers(self) -> bool:
+        """Whether the run began when rows were taken one by one, with no logs read or joined. It stays so."""
+        if not self.saved_steps():
+            return False
+        with suppress(OSError, SafetensorError), safe_open(self.split, "np") as split:
+            return (split.metadata() or {}).get("readers", "1") == "1"
+        with suppress(UserError), open_shard(self.shards(self.saved_steps()[0])[0], "np") as shard:
+            return (shard.metadata() or {}).get("version") == "1"
+        return False
 
     def corpus_fingerprint(self) -> str | None:
         """Of the corpus that the run was trained on. The first release kept it only in checkpoints."""

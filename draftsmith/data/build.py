@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from draftsmith.data.copies import RowTable
-from draftsmith.data.sources import Row, count_bytes, read_rows
+from draftsmith.data.sources import Row, count_bytes, count_repeats, read_rows
 from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
@@ -63,9 +63,11 @@ def build(
     (folder / "held_out.bin").write_bytes(held_out.tobytes())
     writer.digest.update(writer.lengths.tobytes() + held_out.tobytes())
     summary = writer.summary | {"validation_samples": int(held_out.sum())}
+    if not rows:
+        summary |= count_repeats([data.train, data.validation], tokeniser.recipe)
     header = {"version": VERSION, "fingerprint": writer.digest.hexdigest()[:16], "summary": summary}
     (folder / "corpus.json").write_text(json.dumps(header, indent=1), "utf-8")
-    write_split(folder, writer.table, None if rows else source_rows(data))
+    write_split(folder, writer.table, None if rows else source_rows(data, tokeniser.recipe))
 
 
 def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None) -> Iterator[Tokenised]:
@@ -74,7 +76,8 @@ def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None)
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("Tokenising: {task.completed:,} rows"), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        yield from progress.track(tokenise(tokeniser, read_rows(sources, max_rows), workers))
+        rows = read_rows(sources, max_rows, tokeniser.recipe)
+        yield from progress.track(tokenise(tokeniser, rows, workers))
 
 
 def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:

@@ -10,13 +10,15 @@ from array import array
 
 import numpy as np
 
-from draftsmith.data.rows import Chat, Text, Tokens
+from draftsmith.data.rows import Chat, Completion, Text, Tokens
 
 
 def turn_keys(row: Chat | Text | Tokens) -> list[int]:
     """For each turn, a hash of all that was asked up to it. The last stands for the whole row."""
     if not isinstance(row, Chat):
-        content = row.text if isinstance(row, Text) else row.ids
+        content = (
+            [row.prompt] if isinstance(row, Completion) else row.text if isinstance(row, Text) else row.ids
+        )
         return [int.from_bytes(hashlib.sha256(json.dumps(content).encode()).digest()[:7])]
     digest, keys = hashlib.sha256(json.dumps(row.tools, sort_keys=True).encode()), []
     for message in row.messages:

@@ -15,15 +15,16 @@ from safetensors import SafetensorError
 
 from draftsmith.atomic import replacing
 from draftsmith.data.build import VERSION, build
+from draftsmith.data.find import find
 from draftsmith.data.pack import Pack
 from draftsmith.data.peers import PeerCache, find_peer_cache
-from draftsmith.data.sources import identify
+from draftsmith.data.sources import forget_rows, identify
 from draftsmith.data.split import TABLE, Split, recover_table, source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import DataSection, Recipe
-from draftsmith.run_directory import RunDirectory
+from draftsmith.run_directory import READERS_VERSION, RunDirectory
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,10 @@ def prepare(recipe: Recipe) -> Corpus:
     """Open the recipe's corpus. If there is none yet, one caller builds it while any others wait."""
     peer = find_peer_cache(recipe)
     if not peer or peer.read(0).final is not None:
-        return _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
+        corpus = _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
+        read = recipe.data.validation + ([] if peer or recipe.data.regenerate else recipe.data.train)
+        corpus.summary["skipped_files"] = list(map(str, find(read)[1]))
+        return corpus
     logger.warning("%s holds no final hidden states, so there will be no validation.", peer.folder)
     corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
     corpus.can_validate = False
@@ -171,6 +175,8 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
     if (limit := tokeniser.max_length) < data.max_length:
         logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
     key = [VERSION, content, limit, data.max_rows, data.validation_fraction, _identify(tokeniser)]
+    if not (is_early := run.has_first_readers()):
+        key += [READERS_VERSION, data.fields]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
     folder = run.tokens / name
     if corpus := _open(folder):
@@ -178,7 +184,7 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if folder.exists() and not (folder / TABLE).exists():
+            if is_early and folder.exists() and not (folder / TABLE).exists():
                 _add_split(folder, data, tokeniser, peer)
             if corpus := _open(folder):
                 return corpus
@@ -193,15 +199,18 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
         raise UserError(
             f"Cannot write tokens to {folder.parent}: {error.strerror}. Mend that, or set data.cache_dir."
         ) from None
+    finally:
+        forget_rows()
 
 
 def _add_split(folder: Path, data: DataSection, tokeniser: RowTokeniser, peer: PeerCache | None) -> None:
     """Migrates a cache of the first release. One that is damaged is left as it is, to be built again."""
     try:
-        table = recover_table(folder, peer.rows(data.max_rows) if peer else source_rows(data), tokeniser)
+        rows = peer.rows(data.max_rows) if peer else source_rows(data, tokeniser.recipe)
+        table = recover_table(folder, rows, tokeniser)
     except (*DAMAGE, UnusableRow):
         return
-    write_split(folder, table, None if peer else source_rows(data))
+    write_split(folder, table, None if peer else source_rows(data, tokeniser.recipe))
 
 
 def _open(folder: Path) -> Corpus | None:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,24 +12,45 @@ from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG
 
 BETWEEN_ROWS = re.compile(r"[\s,]*")
+OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 READ_CHARACTERS = 1 << 16
 
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
     """Each row's number and value. Raises ValueError where the rest of the file cannot be read."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    # Bytes that are not UTF-8 become lone surrogates, which cost their own row only.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+    with open_text(path) as file:
         head = file.read(4096).lstrip()
         file.seek(0)
         is_indented = head.partition("\n")[0].strip() == "{"
         yield from enumerate(_items(file), 1) if head.startswith("[") or is_indented else _lines(file)
 
 
-def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
+def open_text(path: Path) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    # Bytes that are not UTF-8 become lone surrogates, which in JSON cost their own row only.
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def holds_json(path: Path) -> bool:
+    """Whatever its name says."""
+    if not path.is_file():  # a pipe would wait for its writer
+        return False
+    try:
+        with open_text(path) as file:
+            return bool(OPENS_AS_JSON.match(file.read(4096)))
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def numbered_lines(file: IO[str]) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise ValueError(f"line {number} is {TOO_LONG}. Write one chat on each line.")
+        yield number, line
+
+
+def _lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in numbered_lines(file):
         if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their byte-order marks
             try:
                 yield number, json.loads(line)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from draftsmith.data.corpus import Corpus
+from draftsmith.data.sources import describe_reading
 from draftsmith.data.unusable import Reasons
 from draftsmith.errors import printable
 from draftsmith.wording import count
@@ -15,11 +16,17 @@ from draftsmith.wording import count
 
 def print_summary(corpus: Corpus) -> None:
     summary = corpus.summary
-    lines = [
+    totals = (
         f"{count(summary['samples'], 'sample')} ({len(corpus.validation):,} for validation) "
         f"from {summary['rows'] - summary['dropped']:,} of {count(summary['rows'], 'row')}: "
         f"{summary['tokens']:,} tokens, {summary['supervised_tokens']:,} supervised."
-    ]
+    )
+    Console(soft_wrap=True).print(Text("\n".join([totals, *describe_rows(summary)])))
+
+
+def describe_rows(summary: dict) -> list[str]:
+    """What became of the rows that are not trained on as they stand. `prepare` and `train` both say it."""
+    lines = describe_reading(summary)
     if cut := summary["cut"]:
         lines.append(f"{count(cut, 'row was', 'rows were')} cut at data.max_length.")
     if calling := summary["without_tool_calls"]:
@@ -31,14 +38,10 @@ def print_summary(corpus: Corpus) -> None:
         )
     if dropped := summary["dropped"]:
         lines.append(f"{count(dropped, 'row was', 'rows were')} dropped. See {summary['dropped_file']}")
-    Console(soft_wrap=True).print(Text(printable("\n".join(lines + describe_dropped(summary)))))
-
-
-def describe_dropped(summary: dict) -> list[str]:
-    lines = [printable(line) for line in Reasons(summary["reasons"]).lines()]
+    lines += Reasons(summary["reasons"]).lines()
     if copies := summary["copies"]:
         lines.append(f"{count(copies, 'row was', 'rows were')} left out, so no held-out chat is trained on.")
-    return lines
+    return list(map(printable, lines))
 
 
 def print_samples(corpus: Corpus, tokenizer: Any, wanted: int) -> None:

@@ -1,27 +1,35 @@
-"""Rows streamed from files, folders, globs and the Hub."""
+"""Rows streamed from files, folders, globs and the Hub, with logs read and joined."""
 
-import glob
 import hashlib
 import itertools
-import os
-import re
+import logging
+import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from draftsmith.data.json_files import read_json
+from draftsmith.data.fields import FieldMap
+from draftsmith.data.find import HUB_ID, TABLES, TEXT, find, suffix
+from draftsmith.data.joining import COUNTS, Joiner
+from draftsmith.data.json_files import holds_json, read_json
+from draftsmith.data.links import LogReader
+from draftsmith.data.tables import read_prompts, read_table
 from draftsmith.data.values import within_limits
-from draftsmith.errors import UserError
-from draftsmith.run_directory import is_output
+from draftsmith.errors import UserError, printable
+from draftsmith.recipe.schema import Recipe
+from draftsmith.run_directory import RunDirectory
+from draftsmith.wording import count
 
-SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonl.gz", ".json.gz", ".ndjson.gz", ".parquet")
-HUB_ID = re.compile(r"(hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 DRAW_SEED = 0  # not `train.seed`, so that runs with other seeds share their data
+MAX_NAMED_FILES = 10
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,17 +39,58 @@ class Row:
     value: Any  # an UnusableRow where the row could not be read, which `parse_row` raises
 
 
-def read_rows(sources: list[str], max_rows: int | None = None) -> Iterator[Row]:
-    """Rows in the order of the sources. A source that does not exist is refused before any is read."""
-    parts = _find(sources)
-    rows = itertools.chain.from_iterable(map(_read, parts))
-    return rows if max_rows is None else itertools.compress(rows, _draw(parts, max_rows))
+def read_rows(sources: list[str], max_rows: int | None = None, recipe: Recipe | None = None) -> Iterator[Row]:
+    """Rows in the order of the sources. A source that does not exist is refused before any is read.
+
+    A line with several answers gives several rows, and one that a later request repeats gives none.
+    """
+    reader = _reader(sources, recipe)
+    rows = itertools.chain.from_iterable(reader.parts())
+    return rows if max_rows is None else itertools.compress(rows, _draw(reader.parts(), max_rows))
+
+
+def count_repeats(groups: list[list[str]], recipe: Recipe | None = None) -> dict[str, int]:
+    """How many rows were joined to longer ones, and how many are exact copies, within each group."""
+    readers = [_reader(sources, recipe) for sources in groups if sources]
+    return {name: sum(each.joiner.counts[name] for each in readers if each.joins) for name in COUNTS}
+
+
+def describe_reading(summary: dict) -> list[str]:
+    """From the counts of `count_repeats`, and `skipped_files`. An early token cache has neither."""
+    lines = []
+    if skipped := summary.get("skipped_files"):
+        more = f" and {len(skipped) - MAX_NAMED_FILES:,} more" if len(skipped) > MAX_NAMED_FILES else ""
+        names = ", ".join(skipped[:MAX_NAMED_FILES]) + more
+        lines.append(
+            f"{count(len(skipped), 'file was', 'files were')} skipped: {names}. To read one, name it."
+        )
+    if joined := summary.get("joined"):
+        lines.append(f"{count(joined, 'row was', 'rows were')} joined to a later request of the same chat.")
+    if copies := summary.get("repeated_requests"):
+        lines.append(
+            f"{count(copies, 'exact copy of a request was', 'exact copies of requests were')} left out."
+        )
+    if copies := summary.get("repeated_rows"):
+        lines.append(f"{count(copies, 'exact copy of a row was', 'exact copies of rows were')} kept.")
+    return lines
+
+
+def warn_of_reading(sources: list[str], recipe: Recipe | None = None) -> None:
+    """For the commands that read rows without preparing them."""
+    summary = count_repeats([sources], recipe) | {"skipped_files": list(map(str, find(sources)[1]))}
+    for line in describe_reading(summary):
+        logger.warning("%s", printable(line))
+
+
+def forget_rows() -> None:
+    """Frees the temporary files that spare a second reading of the same sources its first pass."""
+    _cached_reader.cache_clear()
 
 
 def identify(sources: list[str]) -> list[str]:
     """Strings that change when the content of the sources does."""
     identities = []
-    for part in _find(sources):
+    for part in find(sources)[0]:
         if isinstance(part, str):
             identities.append(_load_hub(part)._fingerprint)
             continue
@@ -55,95 +104,115 @@ def identify(sources: list[str]) -> list[str]:
 
 def count_bytes(sources: list[str]) -> int:
     """The size as stored, a guide to how much work the sources are."""
-    parts = _find(sources)
+    parts = find(sources)[0]
     return sum(
         part.stat().st_size if isinstance(part, Path) else _load_hub(part).data.nbytes for part in parts
     )
 
 
-def _find(sources: list[str]) -> list[Path | str]:
-    """Files as paths, Hub ids as strings."""
-    parts: list[Path | str] = []
-    for source in sources:
-        if not source:
-            raise UserError("The name of a data source is empty. Give a file, folder, glob or Hub id.")
-        path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's fails on an unknown user)
+class _Reader:
+    def __init__(self, parts: tuple[Path | str, ...], fields: FieldMap, joins: bool, is_train: bool) -> None:
+        self._parts, self._fields, self.joins, self._is_train = parts, fields, joins, is_train
+        self._logs = LogReader(
+            lambda: ((row.source, row.value) for part in parts for row in self._mapped(part))
+        )
+        self._starts: list[int] = []  # of each part, among all the rows
+
+    def parts(self) -> Iterator[Iterator[Row]]:
+        for index, part in enumerate(self._parts):
+            yield self._joined(index) if self.joins else self._mapped(part)
+
+    @cached_property
+    def joiner(self) -> Joiner:
+        def rows() -> Iterator[tuple[Any, bool]]:
+            self._starts = [0]
+            for part in self._parts:
+                self._starts.append(self._starts[-1])
+                for row, is_logged in self._unjoined(part):
+                    self._starts[-1] += 1
+                    yield row.value, is_logged
+            if self._is_train:
+                self._fields.check()
+
+        with _on_scratch_space():
+            return Joiner(rows())
+
+    def _joined(self, index: int) -> Iterator[Row]:
+        is_skipped = self.joiner.is_skipped[self._starts[index] : self._starts[index + 1]]
+        with _on_scratch_space():
+            # Lines that a server has appended since the first pass are left for the next run.
+            for skips, (row, is_logged) in zip(is_skipped, self._unjoined(self._parts[index]), strict=False):
+                if not skips:
+                    yield Row(row.source, row.number, self.joiner.joined(row.value, is_logged))
+
+    def _unjoined(self, part: Path | str) -> Iterator[tuple[Row, bool]]:
+        """Each row, and whether it came from a request and its response."""
+        for row in self._mapped(part):
+            if (values := self._logs.rows(row.source, row.value)) is None:
+                yield row, False
+            else:
+                yield from ((Row(row.source, row.number, value), True) for value in values)
+
+    def _mapped(self, part: Path | str) -> Iterator[Row]:
+        source = str(part)
         try:
-            base, matches = _matches(path)
-        except OSError as error:
-            raise UserError(f"Cannot read {source}: {error.strerror}.") from None
-        found = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
-        # A file's own name asks for it, also at the end of a pattern.
-        files = [file for file in found if file.name == path.name or not is_output(file, base)]
-        looks_local = source.lower().endswith((*SUFFIXES, ".gz", ".csv", ".txt")) or path.parent.exists()
-        if files:
-            parts += dict.fromkeys(files)
-        elif found:
-            raise UserError(
-                f"{source} holds only files that Draftsmith wrote, such as {found[0]}. "
-                "To read one as data, name the file itself."
-            )
-        elif matches:
-            raise UserError(f"The folder {source} holds no data: no name ends in {', '.join(SUFFIXES)}.")
-        elif HUB_ID.fullmatch(source) and (source.startswith("hf://") or not looks_local):
-            parts.append(source)
-        else:
-            raise UserError(
-                f"No file or folder matches {source} (from {Path.cwd()}). For Hub data, write hf://owner/name."
-            )
-    for part in parts:
-        if isinstance(part, Path) and not part.is_file():
-            raise UserError(f"{part} is not a regular file. Data is read more than once, so save it to one.")
-    return parts
+            for number, value in _read(part, list(self._fields.paths.values())):
+                yield Row(source, number, self._fields(within_limits(value)))
+        except (OSError, EOFError, ValueError, zlib.error) as error:
+            raise UserError(f"Cannot read {source}: {error}") from None
 
 
-def _matches(path: Path) -> tuple[Path, list[Path]]:
-    """The part of the path that exists, taken as it is, brackets and all; and what the rest matches there."""
-    base = next(each for each in (path, *path.parents) if each.exists())
-    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-    return base, [path] if base == path else sorted(base / name for name in names)
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if file.name.lower().endswith(SUFFIXES)
-        and file.is_file()
-        and not any(name.startswith(".") for name in file.relative_to(folder).parts)
+def _reader(sources: list[str], recipe: Recipe | None) -> _Reader:
+    parts = tuple(find(sources)[0])
+    files = (part.stat() for part in parts if isinstance(part, Path))
+    stamps = tuple((file.st_ino, file.st_size, file.st_mtime_ns) for file in files)
+    if recipe is None:
+        return _cached_reader(parts, stamps, (), True, False)
+    joins = not RunDirectory.of(recipe).has_first_readers()
+    return _cached_reader(
+        parts, stamps, tuple(recipe.data.fields.items()), joins, sources == recipe.data.train
     )
 
 
-def _draw(parts: list[Path | str], count: int) -> np.ndarray:
+@lru_cache(3)
+def _cached_reader(parts: tuple, _stamps: tuple, fields: tuple, joins: bool, is_train: bool) -> _Reader:
+    return _Reader(parts, FieldMap(dict(fields)), joins, is_train)
+
+
+@contextmanager
+def _on_scratch_space() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise UserError(
+            f"Cannot write the temporary files that join the rows: {error}. Set TMPDIR to a folder with room."
+        ) from None
+
+
+def _draw(parts: Iterable[Iterator[Row]], wanted: int) -> np.ndarray:
     """Which rows to keep: the same share of every file, chosen by a hash of each row's content.
 
-    So reordering a file keeps the same rows, and a larger count keeps all those of a smaller one.
+    So reordering a file keeps the same rows, and a larger number keeps all those of a smaller one.
     """
     hashes, ranks = [], []
     for part in parts:
-        digests = (hashlib.sha256(ascii((DRAW_SEED, row.value)).encode()).digest() for row in _read(part))
+        digests = (hashlib.sha256(ascii((DRAW_SEED, row.value)).encode()).digest() for row in part)
         hashes.append(np.fromiter((int.from_bytes(digest[:8]) for digest in digests), np.uint64))
         ranks.append(hashes[-1].argsort(kind="stable").argsort() / max(len(hashes[-1]), 1))
     order = np.lexsort((np.concatenate(hashes), np.concatenate(ranks)))
     keep = np.zeros(len(order), bool)
-    keep[order[:count]] = True
+    keep[order[:wanted]] = True
     return keep
 
 
-def _read(part: Path | str) -> Iterator[Row]:
-    values: Iterable[tuple[int, Any]]
+def _read(part: Path | str, columns: list[str]) -> Iterable[tuple[int, Any]]:
     if isinstance(part, str):
-        values = enumerate(map(_without_nulls, _load_hub(part)), 1)
-    elif part.suffix.lower() == ".parquet":
-        values = enumerate(map(_without_nulls, _read_parquet(part)), 1)
-    else:
-        values = read_json(part)
-    source = str(part)
-    try:
-        for number, value in values:
-            yield Row(source, number, within_limits(value))
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(f"Cannot read {source}: {error}") from None
+        return enumerate(map(_without_nulls, _load_hub(part)), 1)
+    if part.suffix.lower() == ".parquet":
+        return enumerate(map(_without_nulls, _read_parquet(part)), 1)
+    if suffix(part) not in (*TABLES, TEXT) or holds_json(part):
+        return read_json(part)
+    return read_prompts(part) if suffix(part) == TEXT else read_table(part, columns)
 
 
 def _read_parquet(path: Path) -> Iterator[dict]:

@@ -21,7 +21,7 @@ from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import decoded
 from draftsmith.errors import UserError
-from draftsmith.recipe.schema import DataSection
+from draftsmith.recipe.schema import DataSection, Recipe
 
 VERSION = 1
 TABLE, CHATS = "split.safetensors", "held-out.jsonl"
@@ -48,9 +48,9 @@ class Split:
             yield from filter(bytes.strip, itertools.compress(file, wanted[self.is_held_out]))
 
 
-def source_rows(data: DataSection) -> Iterator[Row]:
-    yield from read_rows(data.train, data.max_rows)
-    yield from read_rows(data.validation)
+def source_rows(data: DataSection, recipe: Recipe) -> Iterator[Row]:
+    yield from read_rows(data.train, data.max_rows, recipe)
+    yield from read_rows(data.validation, None, recipe)
 
 
 def write_split(folder: Path, table: RowTable, rows: Iterable[Row] | None) -> None:
@@ -74,22 +74,21 @@ def write_split(folder: Path, table: RowTable, rows: Iterable[Row] | None) -> No
 def recover_table(folder: Path, rows: Iterable[Row], tokeniser: RowTokeniser) -> RowTable:
     """For a cache that has tokens but no split, as the first release wrote them.
 
-    Such a cache knows each sample's row only by its number, which files share. Only the rows whose
-    number of samples is then in doubt are tokenised again.
+    Such a cache knows each sample's row only by its number, which files share. Today's readers may treat a
+    row otherwise, so one is tokenised again only if its samples cannot be told from the next file's.
     """
     numbers = np.fromfile(folder / "numbers.bin", np.int64)
-    table = RowTable()
-    done = 0
     with (folder / "dropped.jsonl").open(encoding="utf-8") as file:
         dropped = {int(json.loads(line)["place"].rpartition(":")[2]) for line in file}
-    for row in rows:
-        is_in_doubt = row.number in dropped or np.count_nonzero(numbers[done : done + 2] == row.number) != 1
-        if is_in_doubt:
-            tokenised = tokeniser(row)
-            table.add(len(tokenised.samples), tokenised.turn_keys)
-        else:
-            table.add(1, turn_keys(parse_row(row.value)))
-        done += table.samples[-1]
+    table, done = RowTable(), 0
+    for row, following in itertools.pairwise(itertools.chain(rows, [None])):
+        assert row
+        count = sum(1 for _ in itertools.takewhile(row.number.__eq__, map(int, numbers[done:])))
+        is_file_end = following is not None and following.number <= row.number
+        if count and is_file_end and (count > 1 or row.number in dropped):
+            count = min(count, len(tokeniser(row).samples))
+        table.add(count, turn_keys(parse_row(row.value)) if count else [])
+        done += count
     if not done == len(numbers) == (folder / "held_out.bin").stat().st_size:
         raise ValueError("the samples do not match the rows")
     return table
@@ -111,4 +110,7 @@ def _as_line(row: Row | None, key: int) -> str:
     value = decoded(row.value)
     if value.get("category") is None:  # `eval` groups its results by this
         value = value | {"category": Path(row.source).name}
+    if any("prompt_token_ids" in message for message in parsed.messages):  # bulky, and of no use to `eval`
+        messages = [{key: m[key] for key in m if key != "prompt_token_ids"} for m in parsed.messages]
+        value = value | {"messages": messages}
     return json.dumps(value, default=str) + "\n"

@@ -142,9 +142,9 @@ class ChatTemplate:
         said = " ".join([message["content"], message.get("reasoning_content", ""), *names])
         asked = next((m["content"] for m in reversed(chat.messages[:turn]) if m["role"] == "user"), "")
         texts = {"token_ids": said, "prompt_token_ids": asked}
-        return all(self._spells(message[key], text) for key, text in texts.items() if key in message)
+        return all(self.spells(message[key], text) for key, text in texts.items() if key in message)
 
-    def _spells(self, ids: list[int], text: str) -> bool:
+    def spells(self, ids: list[int], text: str) -> bool:
         """Word by word, since a server's parsers and the template change what lies between words."""
         if min(ids) < 0 or max(ids) >= 1 << 31:
             return False
@@ -154,6 +154,9 @@ class ChatTemplate:
                 spelt = self.tokenizer.decode(ids, skip_special_tokens=skips)
                 missing = [word for word in missing if word not in spelt]
         return not missing
+
+    def encode_answer(self, prompt: str, answer: str) -> list[int]:
+        return self._encode_after(prompt, self._encode(prompt, {}), answer, {})
 
     def _encode_after(self, text: str, prompt: list[int], answer: str, pieces: Pieces) -> list[int]:
         # In context, since some tokenizers add a space at the start of a text.

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from draftsmith.data.completions import completion_sample
 from draftsmith.data.copies import turn_keys
-from draftsmith.data.rows import Chat, Text, parse_row
+from draftsmith.data.rows import Chat, Completion, Text, parse_row
 from draftsmith.data.sources import Row
 from draftsmith.data.template import Sample, load_template
 from draftsmith.data.unusable import UnusableRow
@@ -63,6 +64,8 @@ class RowTokeniser:
                 has_calls = any("tool_calls" in message for message in parsed.messages)
                 result.loses_calls = has_calls and not self.template.renderer.renders_calls
                 result.loses_reasoning = any(sample.loses_reasoning for sample in samples)
+            elif isinstance(parsed, Completion):
+                samples, opening = [completion_sample(parsed, self.template)], parsed.prompt
             elif isinstance(parsed, Text):
                 samples, opening = [self.template.text_sample(parsed.text)], parsed.text
             else:

@@ -102,7 +102,7 @@ def within_limits(row: Any) -> Any:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """Every key and plain value, level by level."""
+    """Every key and plain value, level by level. One number stands for a list of token ids."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         below: list = []
@@ -110,7 +110,8 @@ def _leaves(value: Any) -> Iterator[Any]:
             if isinstance(item, dict):
                 below += (*item, *item.values())
             elif isinstance(item, list):
-                below += item
+                is_ids = item and type(item[0]) is int and set(map(type, item)) == {int}
+                below += item[:1] if is_ids else item
             else:
                 yield item
         if not (level := below):

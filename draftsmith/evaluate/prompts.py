@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from draftsmith.data.rows import Chat
-from draftsmith.data.sources import Row, read_rows
+from draftsmith.data.sources import Row, read_rows, warn_of_reading
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.regenerate.conversation import parse_chat
 
@@ -28,6 +28,7 @@ def read_prompts(sources: list[str], limit: int | None = None) -> list[Prompt]:
             skipped.add(f"{row.source}:{row.number}", error)
     if not found:
         raise skipped.error(f"No prompt was found in {', '.join(sources)}.")
+    warn_of_reading(sources)
     skipped.warn()
     names = _short_names({source for _, _, source in found})
     return [Prompt(**vars(chat), category=category or names[source]) for chat, category, source in found]

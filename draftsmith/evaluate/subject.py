@@ -94,7 +94,7 @@ def _held_out_sources(run: RunDirectory, recipe: Recipe, trained: Recipe | None)
     """Those that the run held out. Before there is a run, those that it would."""
     if trained:
         path = run.held_out(_trained_fingerprint(run, trained))
-    elif recipe.data.validation:
+    elif recipe.data.validation and not recipe.data.fields:
         return recipe.data.validation
     else:
         corpus = prepare(recipe)

@@ -108,7 +108,7 @@ def _find_workload(recipe: Recipe) -> tuple[Workload, list[str]]:
     except UserError as error:
         cause = str(error).partition("\n")[0]
     try:
-        rows = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows))
+        rows = sum(1 for _ in read_rows(recipe.data.train, recipe.data.max_rows, recipe))
     except UserError:
         rows = 0
     workload = Workload.assumed(longest_sample(recipe), rows or recipe.data.max_rows or ASSUMED_SAMPLES)

@@ -83,7 +83,7 @@ def _survey(recipe: Recipe) -> tuple[int, list[Row]]:
     drawn: list[tuple[float, int, Row]] = []
     rows, draw = 0, random.Random(0).random
     try:
-        for rows, row in enumerate(read_rows(recipe.data.train, recipe.data.max_rows), 1):
+        for rows, row in enumerate(read_rows(recipe.data.train, recipe.data.max_rows, recipe), 1):
             (heapq.heappush if rows <= SURVEYED_ROWS else heapq.heappushpop)(drawn, (draw(), rows, row))
     except UserError:
         return 0, []

@@ -36,6 +36,10 @@ def _expand_path(value: Any) -> Any:
 Algorithm = Annotated[str, AfterValidator(_check_algorithm)]
 LossTerm = Literal["ce", "kl", "tv", "l1", "lk_log", "lk_hybrid"]
 Weighting = Literal["decay", "dpace"]
+RowField = Literal[
+    "messages", "role", "content", "prompt", "response", "reasoning", "system", "tools", "request", "text",
+    "input_ids", "loss_mask", "category",
+]  # fmt: skip
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 UserPath = Annotated[Path, BeforeValidator(_expand_path)]
@@ -111,6 +115,8 @@ class DataSection(Section):
     """Samples are cut to this many tokens."""
     max_rows: PositiveInt | None = None
     """Use at most this many rows, drawn from all sources."""
+    fields: dict[RowField, Annotated[str, Field(min_length=1)]] = {}
+    """Where rows of another layout keep each field, as a path such as `prompt: payload.question`."""
     chat_template: UserPath | None = None
     """A Jinja file to use in place of the tokenizer's template."""
     template_options: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from draftsmith.data.sources import identify, read_rows
+from draftsmith.data.sources import identify, read_rows, warn_of_reading
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import MAX_PLACES, Reasons, UnusableRow
 from draftsmith.errors import UserError
@@ -53,7 +53,7 @@ def regenerate(recipe: Recipe, target: Target | None = None) -> dict[str, Any]:
 
 def _lead(job: "_Job") -> dict[str, Any]:
     recipe, data = job.recipe, job.recipe.data
-    inputs = identify(data.train)
+    inputs = [identify(data.train), data.fields]
     if data.regenerate and data.validation:
         _check_validation(recipe, job.tokeniser)
     path, author = RunDirectory.of(recipe).regenerated, _author(recipe)
@@ -87,6 +87,7 @@ def _lead(job: "_Job") -> dict[str, Any]:
 def _complete(job: "_Job", file: RegeneratedFile) -> dict[str, Any]:
     team, folder = job.team, file.new_work_folder()
     total = write_backlog(folder, job.missing_chats(file))
+    warn_of_reading(job.recipe.data.train, job.recipe)
     ranks = team.size if total and not is_served(job.recipe, job.target) else 1
     share = -(-total // ranks)
     backlog = {
@@ -143,7 +144,7 @@ def _author(recipe: Recipe) -> Author:
 
 def _check_validation(recipe: Recipe, tokeniser: RowTokeniser) -> None:
     """Training would refuse it too, but only after all the answers have been generated."""
-    rows = map(tokeniser, read_rows(recipe.data.validation))
+    rows = map(tokeniser, read_rows(recipe.data.validation, None, recipe))
     if not any(row.samples for row in rows):
         raise UserError(
             "No row of data.validation has a usable answer, and only data.train is regenerated. "
@@ -190,7 +191,7 @@ class _Job:
         """The first has room for an answer. The rest are tokenised only by the rank that takes them."""
         copies: Counter[str] = Counter()
         has_work = False
-        for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows):
+        for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows, self.recipe):
             place = f"{row.source}:{row.number}"
             try:
                 chat = parse_chat(row.value)

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftsmith import formats
 from draftsmith.data.corpus import Corpus, prepare
 from draftsmith.data.schedule import step_tokens_for_data
-from draftsmith.data.show import describe_dropped
+from draftsmith.data.show import describe_rows
 from draftsmith.distributed.world import check_layout, choose_device, join_world, world_size
 from draftsmith.engines import advice
 from draftsmith.engines.advice import serve_commands
@@ -80,7 +80,7 @@ def train(recipe: Recipe) -> Path:
             if recipe.data.regenerate:
                 regenerate(recipe)
             corpus = prepare(recipe)
-            for line in describe_dropped(corpus.summary):
+            for line in describe_rows(corpus.summary):
                 logger.warning("%s", line)
             longest = int(corpus.lengths.max())
             job = job.with_step_size(corpus, world.all.size)

@@ -10,6 +10,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.show import print_summary
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.errors import UserError
+from draftsmith.run_directory import RunDirectory
 from tests.data import chats
 from tests.data.chats import assistant, numbered, user, write_lines
 from tests.data.test_corpus import texts
@@ -78,6 +79,7 @@ def test_a_chat_that_makes_up_most_of_the_data_is_not_held_out(recipe_for):
 def test_a_cache_without_a_split_gets_the_same_one_and_tokenises_only_rows_in_doubt(
     recipe_for, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(RunDirectory, "has_first_readers", lambda run: True)
     (tmp_path / "data").mkdir()
     write_lines(tmp_path / "data/a.jsonl", [chat("#a#", "Again")])  # two samples, both of row 1
     write_lines(tmp_path / "data/b.jsonl", [chat("#b#"), {"body": "unusable"}])

@@ -31,9 +31,10 @@ def random_pack(seed, longest_run):
 @pytest.mark.parametrize("limit", [24, 41, 97, 4096])
 def test_stored_masks_are_the_answers_up_to_the_limit(limit, tiny_target, tmp_path):
     rng, tokenizer, rows, expected = random.Random(limit), tiny.make_tokenizer(), [], []
-    for _ in range(60):
+    for number in range(60):
         speakers = [user, assistant] * rng.randint(1, 4)
         rows.append([speak("".join(rng.choices("ab é漢", k=rng.randint(0, 6))) + ".") for speak in speakers])
+        rows[-1][0]["content"] += chr(48 + number)  # so that no chat continues another
         tokens, mask = [], []
         for message in rows[-1]:
             parts = f"<|im_start|>{message['role']}\n", message["content"] + "<|im_end|>", "\n"

@@ -116,11 +116,13 @@ def test_validation_chats_that_a_run_trained_on_are_not_evaluated(is_resumed, ca
     assert result["answers"] == 1 and unseen in result["sample"]["prompt"]
 
 
-def test_a_new_run_leaves_out_the_copies_that_an_old_token_cache_holds(capsys):
-    tokens = stamps("overlapping", "tokens/*/*.bin")
+def test_a_new_run_does_not_take_the_tokens_of_the_first_readers(capsys):
+    [old] = Path("overlapping/tokens").glob("*/")
+    tokens = stamps(old, "*")
     run("prepare", "overlapping.yaml", "output_dir=new", "data.cache_dir=overlapping/tokens", "--json")
-    assert json.loads(capsys.readouterr().out)["copies"] == 2
-    assert stamps("overlapping", "tokens/*/*.bin") == tokens
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["copies"] == 2 and old.name not in summary["dropped_file"]
+    assert stamps(old, "*") == tokens
 
 
 @pytest.mark.parametrize("loss", ["edited data", "deleted data", "deleted checkpoints"])
