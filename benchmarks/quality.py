@@ -34,7 +34,7 @@ from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_objective
 from draftsmith.ops.device import argmax, default_device
 from draftsmith.recipe.yaml_file import load_recipe
-from draftsmith.regenerate.conversation import Conversation, outline
+from draftsmith.regenerate.conversation import Conversation
 from draftsmith.run.capture import capture
 from draftsmith.target.generate import generate
 from draftsmith.target.info import CaptureSpec
@@ -180,7 +180,7 @@ class Study:
 def record_answers(target: Target, template: ChatTemplate, source: str, layers: tuple) -> list[tuple]:
     """Of each first turn: the prompt's length, its tokens with the greedy answer's, and their states."""
     turns = [
-        Conversation(outline(chat), chat.tools, template, NEW_TOKENS, target.max_positions).next_turn()
+        Conversation.of(chat, template, NEW_TOKENS, target.max_positions).next_turn()
         for chat in read_prompts([source])
     ]
     recorded = []

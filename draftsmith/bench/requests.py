@@ -10,7 +10,7 @@ from draftsmith.data.template import ChatTemplate
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.engines.client import Reply, Server, completion
 from draftsmith.engines.dispatch import dispatch
-from draftsmith.regenerate.conversation import Conversation, Turn, outline
+from draftsmith.regenerate.conversation import Conversation, Turn, answer_places
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.sampling import Sampling
 
@@ -24,10 +24,7 @@ class RequestSet:
         self.skipped = Reasons()
         self.first_turns: list[Turn] = []
         for number, chat in random.Random(0).sample(list(enumerate(chats, 1)), len(chats)):
-            name = f"prompt {number}"
-            conversation = Conversation(
-                outline(chat), chat.tools, template, max_new_tokens, limit, name, name
-            )
+            conversation = Conversation.of(chat, template, max_new_tokens, limit, f"prompt {number}")
             self.first_turns += self._next_turn(conversation)
             if len(self.first_turns) == count:
                 break
@@ -65,7 +62,7 @@ class RequestSet:
 def _max_tokens(first: Turn) -> int:
     """An upper bound for the whole chat. A message has fewer tokens than its repr has bytes."""
     conversation = first.conversation
-    rest = conversation.outline[conversation.outline.index(None) :]
-    return len(first.prompt) + sum(
-        len(str(message).encode()) if message else conversation.max_new_tokens for message in rest
-    )
+    rest = conversation.outline[answer_places(conversation.outline)[0] :]
+    sizes = (len(str(message).encode()) if message else conversation.max_new_tokens for message in rest)
+    # The last answer may be one that goes beside a logged one.
+    return len(first.prompt) + sum(sizes) + (conversation.max_new_tokens if rest[-1] else 0)

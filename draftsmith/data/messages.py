@@ -25,7 +25,8 @@ ROLES = {
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 OTHER_REASONING_KEYS = ("reasoning_details", "thinking_blocks", "thought", "tool_plan")  # of a message
 ID_KEYS = ("token_ids", "prompt_token_ids")
-RECORD_KEYS = (*ID_KEYS, "finish_reason", "weight")  # about an answer, and hidden from templates
+NEW_ANSWER = "new_answer"  # a regenerated message, which is trained in place of the logged one that holds it
+RECORD_KEYS = (*ID_KEYS, NEW_ANSWER, "finish_reason", "weight")  # about an answer, and hidden from templates
 
 
 def parse_messages(items: list) -> list[dict]:
@@ -118,6 +119,10 @@ def _record(item: dict) -> dict:
         record["finish_reason"] = "length"
     if not all(_is_on(item[key], key) for key in ("weight", "train") if key in item):
         record["weight"] = 0
+    if NEW_ANSWER in item:
+        answer = as_fields(item[NEW_ANSWER], NEW_ANSWER) | {"role": "assistant"}
+        answer.pop(NEW_ANSWER, None)
+        record[NEW_ANSWER] = _message(answer)
     return record
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from draftsmith.data.messages import NEW_ANSWER
 from draftsmith.data.rendered_text import AnswerFinder
 from draftsmith.data.rendering import Renderer, check_options, loses_reasoning
 from draftsmith.data.rows import Chat
@@ -21,6 +22,7 @@ from draftsmith.target.info import generation_end_tokens, load_tokenizer, target
 logger = logging.getLogger(__name__)
 
 CHECKED_WORDS = 32
+ALL_MARKED_OFF = "every answer is marked as not to be trained on"
 
 Pieces = dict[str, list[int]]  # the ids of the text from one role marker to the next, within one chat
 
@@ -72,17 +74,19 @@ class ChatTemplate:
         pieces: Pieces = {}
         samples: list[Sample] = []
         is_full = False
-        for turn, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or turn == 0:
+        for turn, logged in enumerate(chat.messages):
+            if logged["role"] != "assistant" or turn == 0:
                 continue
+            message = logged.get(NEW_ANSWER, logged)
             if message["content"] is None:
                 break
             # Prompts only grow, except at a user turn, where a template may drop earlier reasoning.
             follows_user = messages[turn - 1]["role"] == "user"
             if (is_full and not follows_user) or message.get("weight") == 0:
                 continue
-            generated = self._has_own_ids(chat, turn)
-            if not (generated or renderer.has_output(messages[turn])):
+            generated = self._has_own_ids(message, chat, turn)
+            said = messages[turn] if message is logged else renderer.adapt([message])[0]
+            if not (generated or renderer.has_output(said)):
                 continue
             if generated and "prompt_token_ids" in message:
                 prompt = message["prompt_token_ids"]
@@ -92,11 +96,14 @@ class ChatTemplate:
             if generated:
                 answer, is_lost = message["token_ids"], False
             else:
-                is_cut = "finish_reason" in message
-                answer_text = renderer.answer(text, messages[: turn + 1], chat.tools, is_cut)
-                answer = self._encode_after(text, prompt, answer_text, pieces)
-                is_lost = loses_reasoning(answer_text, messages[turn])
-                if is_lost and not renderer.has_output(messages[turn] | {"reasoning_content": ""}):
+                written = renderer.answer(
+                    text, [*messages[:turn], said], chat.tools, "finish_reason" in message
+                )
+                answer, is_lost = (
+                    self._encode_after(text, prompt, written, pieces),
+                    loses_reasoning(written, said),
+                )
+                if is_lost and not renderer.has_output(said | {"reasoning_content": ""}):
                     continue
 
             extends = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
@@ -107,7 +114,7 @@ class ChatTemplate:
             if is_full and follows_user:
                 break
         if not samples and any("weight" in message for message in chat.messages):
-            raise UnusableRow("every answer is marked as not to be trained on")
+            raise UnusableRow(ALL_MARKED_OFF)
         if not samples:
             raise UnusableRow("no answer to train on; data.regenerate=true writes those of data.train only")
         return samples
@@ -133,9 +140,8 @@ class ChatTemplate:
     def _answer_finder(self) -> AnswerFinder:
         return AnswerFinder(self.renderer)
 
-    def _has_own_ids(self, chat: Chat, turn: int) -> bool:
+    def _has_own_ids(self, message: dict, chat: Chat, turn: int) -> bool:
         """Whether the answer comes with ids of this tokenizer. A log does not name its tokenizer."""
-        message = chat.messages[turn]
         if "token_ids" not in message or chat.vocabulary_id:
             return "token_ids" in message and chat.vocabulary_id == self.vocabulary_id
         names = [call["function"]["name"] for call in message.get("tool_calls", [])]

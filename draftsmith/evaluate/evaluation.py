@@ -21,7 +21,7 @@ from draftsmith.evaluate.decode import Decoded, Verifier, decode
 from draftsmith.evaluate.prompts import Prompt
 from draftsmith.models.draft import Draft
 from draftsmith.recipe.schema import Fraction, Section
-from draftsmith.regenerate.conversation import Conversation, outline
+from draftsmith.regenerate.conversation import Conversation
 from draftsmith.report.page import pieces
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling
@@ -84,9 +84,7 @@ def run_trials(
     console = Console(stderr=True)
     shown = track(prompts, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
     for number, chat in enumerate(shown, 1):
-        conversation = Conversation(
-            outline(chat), chat.tools, template, options.max_new_tokens, target.max_positions
-        )
+        conversation = Conversation.of(chat, template, options.max_new_tokens, target.max_positions)
         while conversation.has_next_turn:
             try:
                 turn = conversation.next_turn()

@@ -1,10 +1,10 @@
 """The data as it will be once the target has answered its prompts."""
 
+import bisect
 import heapq
 import random
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.plan.workload import ASSUMED_SAMPLES, Workload
 from draftsmith.recipe.schema import Recipe
-from draftsmith.regenerate.conversation import outline, parse_chat
+from draftsmith.regenerate.conversation import answer_places, outline, parse_chat
 from draftsmith.run_directory import RunDirectory
 from draftsmith.target.info import longest_sample
 
@@ -99,18 +99,20 @@ def _measure(recipe: Recipe, rows: list[Row], max_length: int, is_cut: bool) -> 
     measured = []
     for row in rows:
         with suppress(UnusableRow):
-            prompts, turns = _measure_chat(row, template, is_cut)
-            if prompts < max_length:
-                measured.append((prompts, turns))
+            measured.append(_measure_chat(row, template, max_length, is_cut))
     return measured
 
 
-def _measure_chat(row: Row, template: ChatTemplate, is_cut: bool) -> tuple[int, int]:
-    """A chat ends with an answer that is cut, or that a tool's result follows."""
+def _measure_chat(row: Row, template: ChatTemplate, max_length: int, is_cut: bool) -> tuple[int, int]:
+    """A chat ends before a prompt that is too long, and with a cut answer that the next turn would follow."""
     chat = parse_chat(row.value)
-    parts = list(takewhile(lambda message: not message or message["role"] != "tool", outline(chat)))
-    answers = [index for index, message in enumerate(parts) if message is None][: 1 if is_cut else None]
-    if not answers:
-        raise UnusableRow("a tool's result comes before any answer")
-    messages = [message or {"role": "assistant", "content": ""} for message in parts[: answers[-1]]]
-    return len(template.prompt(messages, chat.tools)), len(answers)
+    parts = outline(chat)
+    places = answer_places(parts[: parts.index(None) + 1] if is_cut and None in parts else parts)
+    messages = [message or {"role": "assistant", "content": ""} for message in parts]
+
+    def prompt_tokens(place: int) -> int:
+        return len(template.prompt(messages[:place], chat.tools, chat.template_options))
+
+    if not (answers := bisect.bisect_left(places, max_length, key=prompt_tokens)):
+        raise UnusableRow("no answer is left within data.max_length")
+    return prompt_tokens(places[answers - 1]), answers

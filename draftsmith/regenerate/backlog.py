@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draftsmith.errors import UserError
+from draftsmith.regenerate.conversation import answer_places
 
 
 def write_backlog(folder: Path, chats: Iterable[dict[str, Any]]) -> int:
@@ -16,7 +17,7 @@ def write_backlog(folder: Path, chats: Iterable[dict[str, Any]]) -> int:
     with (folder / "backlog").open("wb") as file:
         for chat in chats:
             offsets.append(file.tell())
-            turns.append(chat["outline"].count(None))
+            turns.append(len(answer_places(chat["outline"])))
             file.write(json.dumps(chat).encode() + b"\n")
     np.array(offsets, np.int64)[np.argsort(-np.array(turns), kind="stable")].tofile(folder / "order")
     return len(offsets)

@@ -19,7 +19,7 @@ from draftsmith.atomic import flush, replacing, write_whole
 from draftsmith.errors import UserError
 from draftsmith.target.fingerprint import is_newer_than
 
-VERSION = 2
+VERSION = 3
 FINGERPRINT, NAME = "target.fingerprint", "target.model"  # a row has the first, or else the second
 ROW_START = b'{"regenerated": '
 REMEDY = "Set regenerate.output to another file, or move this one away."
@@ -57,10 +57,12 @@ class RegeneratedFile:
 
         self.offsets: dict[str, int] = {}  # by key, in the file's order
         self.authors: set[str] = set()  # the fingerprints and names in the file
+        self.versions: set[int] = set()
         for key, offset, made_with in _scan(path, file):
             if difference := self._difference(made_with):
                 raise UserError(f"{path} was made {difference}. {REMEDY}")
             self.offsets[key] = offset
+            self.versions.add(made_with["version"])
             self.authors.add(made_with.get(FINGERPRINT) or made_with[NAME])
         self.work_path = path.with_name(f".{path.name}.work")
         self.collect()
@@ -81,6 +83,11 @@ class RegeneratedFile:
         self.unused_path = path.with_name(f"{path.name}.unused-{digest}")
         self.unused = self._index_unused()
 
+    @property
+    def is_outdated(self) -> bool:
+        """Earlier versions ended a chat at its first tool result, and read some rows otherwise."""
+        return bool(self.versions) and VERSION not in self.versions
+
     def _read_notes(self) -> Notes:
         if not self.file.seek(0, os.SEEK_END):  # any notes are of a file that was moved away
             self.notes_path.unlink(missing_ok=True)
@@ -95,7 +102,7 @@ class RegeneratedFile:
         write_whole(self.notes_path, json.dumps(asdict(self.notes)).encode())
 
     def _difference(self, made_with: dict[str, Any]) -> str | None:
-        if made_with.get("version") not in (1, VERSION):
+        if made_with.get("version") not in range(1, VERSION + 1):
             return f"in version {made_with.get('version')} of its format, which needs a later Draftsmith"
         fingerprint = made_with.get(FINGERPRINT) or self.notes.targets.get(made_with.get(NAME, ""))
         if not fingerprint and made_with.get(NAME) != self.author.name:

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftsmith.atomic import write_whole
 
-VERSION = 1
+VERSION = 2
 
 
 def write_receipt(path: Path, request: str, summary: dict[str, Any]) -> None:

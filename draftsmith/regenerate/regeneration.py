@@ -21,7 +21,7 @@ from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.answerers import REFUSED, Answerer, is_served, open_answerer, suggest_engine
 from draftsmith.regenerate.backlog import read_backlog, write_backlog
 from draftsmith.regenerate.chat_file import Author, RegeneratedFile, locked, stamped_line, writing
-from draftsmith.regenerate.conversation import WORDING, Conversation, Turn, outline, parse_chat
+from draftsmith.regenerate.conversation import Conversation, Turn, outline, parse_chat
 from draftsmith.regenerate.receipt import read_receipt, write_receipt
 from draftsmith.regenerate.team import Team, join_team
 from draftsmith.run_directory import RunDirectory
@@ -67,15 +67,14 @@ def _lead(job: "_Job") -> dict[str, Any]:
             with path.open("a+b") as handle:
                 summary = _complete(job, RegeneratedFile(path, handle, author, job.settings()))
             if author.fingerprint:
-                later = dict.fromkeys([*job.counts, "stale"], 0) | {
+                later: dict[str, Any] = dict.fromkeys([*job.counts, "stale"], 0) | {
                     "resumed": summary["rows"],
                     "shortened": {},
                 }
                 write_receipt(path, request, summary | later)
 
     Reasons(summary["dropped"]).warn("chat", "could not be regenerated")
-    shortened = {WORDING.get(reason, reason): entry for reason, entry in summary["shortened"].items()}
-    Reasons(shortened).warn("chat", "ended early")
+    Reasons(summary["shortened"]).warn("chat", "ended early")
     if summary["generated"]:
         logger.info("%s holds %s.", path, count(summary["rows"], "chat"))
     if summary["cut"]:
@@ -189,6 +188,12 @@ class _Job:
 
     def missing_chats(self, file: RegeneratedFile) -> Iterator[dict[str, Any]]:
         """The first has room for an answer. The rest are tokenised only by the rank that takes them."""
+        if self.is_training and file.is_outdated:
+            logger.info(
+                "This run trains on %s as an earlier version wrote it, so that it can resume.", file.path
+            )
+            self.keys, self.counts["resumed"] = list(file.offsets), len(file.offsets)
+            return
         copies: Counter[str] = Counter()
         has_work = False
         for row in read_rows(self.recipe.data.train, self.recipe.data.max_rows, self.recipe):
@@ -196,7 +201,7 @@ class _Job:
             try:
                 chat = parse_chat(row.value)
                 messages = outline(chat)
-                digest = _digest([messages, chat.tools])
+                digest = _digest([messages, chat.tools, *filter(None, [chat.template_options])])
                 copies[digest] += 1
                 key = f"{digest}-{copies[digest]}"
                 self.keys.append(key)
@@ -213,6 +218,7 @@ class _Job:
                     "key": key,
                     "place": place,
                     "category": category,
+                    "options": chat.template_options,
                 }
                 if not has_work:
                     self._first_turn(missing)
@@ -255,7 +261,7 @@ class _Job:
             if not problem:
                 conversation.add_answer(turn.answer)
                 self._count(turn)
-                if conversation.has_next_turn and not conversation.is_cut:
+                if conversation.has_next_turn and not conversation.ends_in_cut_answer:
                     try:
                         answerer.waiting.append(conversation.next_turn())
                         continue

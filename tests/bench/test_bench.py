@@ -14,6 +14,7 @@ from draftsmith.engines.registry import ENGINES
 from draftsmith.recipe.yaml_file import load_recipe
 from draftsmith.target.generate import GenerationRequest
 from tests.bench.server import is_greeting
+from tests.data.chats import TRACE, write_lines
 
 
 def run_json(capsys, *arguments):
@@ -51,6 +52,15 @@ def test_both_sides_get_the_same_work_and_no_prompt_can_hit_the_cache(given, ser
     assert rows == [(1, 0, 20), (1, None, 20), (2, 0, 20), (2, None, 20)]
     assert "counted no draft tokens" in result["warnings"][0] and "1 prompt could not be answered" in said
     assert str(tmp_path / "out/report.html") in said and (tmp_path / "out/bench.json").exists()
+
+
+def test_every_turn_of_a_trace_is_timed_after_the_logged_history(given, serve, capsys, tmp_path):
+    plain, drafting = serve(), serve()
+    write_lines(tmp_path / "prompts.jsonl", [{"messages": TRACE}])
+    assert run_json(capsys, *given(plain, drafting))[0]["prompts"] == 4
+    render = plain.tokenizer.apply_chat_template
+    logged = {tuple(render(TRACE[:turn], add_generation_prompt=True)["input_ids"]) for turn in (1, 3, 5, 7)}
+    assert {tuple(body["prompt"]) for body in drafting.asked} == logged
 
 
 def test_a_failed_request_ends_the_measurement(given, serve):

@@ -85,6 +85,18 @@ def result(content, name="call_a"):
     return {"role": "tool", "content": content, "tool_call_id": name}
 
 
+TRACE = [
+    *[user("Cold?"), calling("Oslo"), result("Snow"), assistant("It is.")],
+    *[user("And here?"), calling("Lima", "b"), result("Sun", "b"), assistant("It is not.")],
+]
+TRACE_ROW = {
+    "messages": TRACE,
+    "tools": [{"type": "function", "function": {"name": "weather"}}],
+    "chat_template_kwargs": {"effort": "low"},
+}
+TRACE_TEMPLATE = "{{ effort }}" + PLAIN
+
+
 def make_template(text, stops=("<|end|>",), **options):
     """With a tokenizer that has merges, so that a token can span the seam between prompt and answer."""
     markers = re.findall(r"<[|\uff5c][^<>{} ]+[|\uff5c]>|<\w+_of_turn>|\[/?INST\]", text)

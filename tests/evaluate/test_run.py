@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftsmith.data.template import load_template
+from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Decoded
 from draftsmith.evaluate.evaluation import EvalOptions, Trial, evaluate, print_result, run_trials, summarise
@@ -16,6 +16,7 @@ from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_config
 from draftsmith.recipe.schema import DraftSection, TargetSection
 from draftsmith.target.model import load_target
+from tests.data.chats import TRACE, TRACE_ROW, TRACE_TEMPLATE
 from tests.runs import write_chats
 from tests.target.helpers import reference_answer
 
@@ -48,6 +49,20 @@ def test_a_second_turn_follows_the_generated_first_answer(parts, tiny_target, tm
     )
     expected = reference_answer(AutoModelForCausalLM.from_pretrained(tiny_target), second.prompt, 6, [257])
     assert second.speculative.tokens == second.plain.tokens == expected
+
+
+def test_every_turn_of_a_trace_follows_the_logged_history(parts, tmp_path):
+    target, draft, template = parts
+    (tmp_path / "chat.jinja").write_text(TRACE_TEMPLATE)
+    template = ChatTemplate(template.tokenizer, tmp_path / "chat.jinja")
+    options = EvalOptions(max_new_tokens=2, baseline=False)
+    trials = run_trials(target, draft, template, prompts(tmp_path, TRACE_ROW), options)
+    assert [template.tokenizer.decode(trial.prompt) for trial in trials] == [
+        template.tokenizer.apply_chat_template(
+            TRACE[:turn], TRACE_ROW["tools"], None, TRACE_TEMPLATE, True, tokenize=False, effort="low"
+        )
+        for turn in (1, 3, 5, 7)
+    ]
 
 
 def test_sampling_follows_the_seed_with_or_without_the_baseline(parts, tmp_path):

@@ -131,22 +131,6 @@ def test_unusable_rows_and_cut_answers_are_counted(make):
         regenerate(make(rows[1:2], data={"max_length": 64}))
 
 
-def test_a_chat_ends_before_the_result_of_an_old_tool_call(make, terse_target, caplog):
-    tools = [{"type": "function", "function": {"name": "clock"}}]
-    messages = [
-        {"role": "user", "content": "Time?"},
-        {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]},
-        {"role": "tool", "content": "noon"},
-        {"role": "assistant", "content": "Noon."},
-    ]
-    recipe = make([{"messages": messages, "tools": tools}], terse_target, max_new_tokens=40)
-    (reason,) = regenerate(recipe)["shortened"]
-    (row,) = written(recipe)
-    assert reason == "a tool's result belongs to the old answer's call" and row["tools"] == tools
-    assert "because a tool result follows a regenerated answer" in caplog.text
-    assert [sorted(message) for message in row["messages"][1:]] == [["content", "role", "token_ids"]]
-
-
 def test_other_settings_are_refused_by_name(make, terse_target):
     recipe = make(PROMPTS[:1])
     regenerate(recipe)
