@@ -37,18 +37,27 @@ class Markup:
         return turn[block.end() :] if any(block.groups()) else turn
 
     def split(self, text: str, is_open: bool, is_cut: bool) -> tuple[str, str] | None:
-        """Reasoning and content, if the text holds both. `is_open` says that the prompt opened the block."""
-        text, opening = text.lstrip(), self.opening.strip()
-        closings = [self.between.strip(), self.closing.strip()]
-        if not text.startswith(opening) and (other := THINK_TAG.match(text)) and "/" not in other[0]:
-            opening, closings = other[0], [_closing_tag(other[0])]
-        if not (is_open or text.startswith(opening)):
+        """Reasoning and content, less the template's own white space. None if the text has no reasoning.
+
+        `is_open` says that the prompt opened the block.
+        """
+        start, opening = text.lstrip(), self.opening.strip()
+        closings = [self.between, self.between.strip(), self.closing.strip()]
+        if not start.startswith(opening):
+            if (other := THINK_TAG.match(start)) and "/" not in other[0]:
+                opening, closings = other[0], [_closing_tag(other[0])]
+            elif "\n</think>\n" in text and "<think>" not in text:  # that model's prompt opened the block
+                is_open, closings = True, ["</think>"]
+        if start.startswith(opening):
+            text = start.removeprefix(opening)
+        elif not is_open:
             return None
-        for closing in closings:
-            reasoning, closed, content = text.removeprefix(opening).partition(closing)
-            if closed:
-                return reasoning.strip(), content.lstrip()
-        return (reasoning.lstrip(), "") if is_cut else None
+        # The first marker closes it. What follows is matched as fully as it can be.
+        closed = re.split("|".join(map(re.escape, closings)), text, maxsplit=1)
+        if len(closed) == 1 and not is_cut:
+            return None
+        reasoning, content = closed if len(closed) == 2 else (text, "")
+        return reasoning.removeprefix(self.opening[len(self.opening.rstrip()) :]), content
 
 
 def shown_markup(prompt: str, plain: str, before: str, between: str) -> Markup | None:

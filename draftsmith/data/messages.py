@@ -41,7 +41,8 @@ def parse_messages(items: list) -> list[dict]:
         elif set(messages[-1]) == {"role", "content", "reasoning_content"} and not messages[-1]["content"]:
             messages[-1] |= message | {"content": message["content"] or ""}  # reasoning had a turn of its own
         elif "tool_calls" in message and not message["content"]:  # ShareGPT gives a call a turn of its own
-            messages[-1]["content"] = messages[-1]["content"] or ""
+            said = {key: message[key] for key in ("reasoning_content", "weight") if key in message}
+            messages[-1] = said | messages[-1] | {"content": messages[-1]["content"] or ""}
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             raise UnusableRow("two assistant turns in a row")
@@ -109,7 +110,7 @@ def _reasoning_text(value: Any) -> str:
     if isinstance(value, dict):
         fields = as_fields(value, "reasoning")
         return _reasoning_text(first_given(fields, (*REASONING_KEYS, "think", "text", "content")) or "")
-    return as_text(value)
+    return "" if isinstance(value, bool) else as_text(value)
 
 
 def _record(item: dict) -> dict:

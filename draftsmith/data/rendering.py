@@ -1,6 +1,5 @@
 """The text of prompts and answers, found by rendering the chat template: none is known by name."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -10,8 +9,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from draftsmith.data.adapting import adapted, always_in_fields, in_fields, in_parts
 from draftsmith.data.markup import Markup, implied_markup, shown_markup
-from draftsmith.data.messages import REASONING_KEYS, RECORD_KEYS
 from draftsmith.data.probes import ANSWER, ASKED, CALLING, MARK, QUESTION, RESULT, THOUGHT
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
@@ -56,7 +55,7 @@ class Renderer:
         """Messages as this template reads them. `prompt` and `answer` take these."""
         has_calls = any("tool_calls" in message or "tool_call_id" in message for message in messages)
         style = self._call_style if has_calls else (False, False)
-        return [_adapt(self._parsed(message), *style) for message in messages]
+        return [adapted(self._parsed(message), *style) for message in messages]
 
     def prompt(self, messages: list[dict], tools: list | None) -> str:
         return self.render(messages, tools, is_prompt=True)
@@ -67,8 +66,11 @@ class Renderer:
         stem = prompt.removesuffix(block)
         turn = self._turn(stem, messages, tools)
         answer = turn.removeprefix(block)
-        if (markup := self._markup) and not (
-            turn.startswith(block) and self._is_whole(block, answer, message)
+        markup = self._markup
+        if markup and (
+            not turn.startswith(block)
+            or loses_reasoning(answer, message)
+            or (markup.is_open(block) and markup.closing.strip() not in answer)
         ):
             # The template writes a finished turn otherwise than the model does, so put the turn together.
             if reasoning := message.get("reasoning_content", "").strip():
@@ -139,12 +141,6 @@ class Renderer:
             return finished[len(header) :]
         raise UnusableRow("cannot tell where the answer starts in the chat template's text")
 
-    def _is_whole(self, block: str, answer: str, message: dict) -> bool:
-        """Whether the answer has its reasoning, and closes a block that the prompt opened."""
-        assert self._markup
-        is_left_open = self._markup.is_open(block) and self._markup.closing.strip() not in answer
-        return not (is_left_open or loses_reasoning(answer, message))
-
     def _parsed(self, message: dict) -> dict:
         """An answer may be raw text, which a server would have split into reasoning and content."""
         if message["role"] != "assistant" or not (content := message.get("content")):
@@ -153,7 +149,10 @@ class Renderer:
         if self._markup:
             is_open = self._opens_block and "reasoning_content" not in message
             if parts := self._markup.split(content, is_open, "finish_reason" in message):
-                reasoning, content = parts
+                # A server leaves the white space that its model wrote. A data set's is only layout.
+                reasoning, content = (
+                    parts if "token_ids" in message else (parts[0].strip(), parts[1].lstrip())
+                )
                 message = {"reasoning_content": reasoning} | message if reasoning else message
         return message | {"content": content.removeprefix(lead).removesuffix(trail)}
 
@@ -178,23 +177,25 @@ class Renderer:
     @cached_property
     def _carrier(self) -> Callable[[dict], dict]:
         """How the template takes reasoning."""
-        for carry in (_in_fields, _in_parts, _always_in_fields):
+        for carry in (in_fields, in_parts, always_in_fields):
             with suppress(UnusableRow):
                 self._apply([QUESTION, carry(ANSWER)])
                 text = self._apply([QUESTION, carry(ANSWER | {"reasoning_content": THOUGHT})])
                 if THOUGHT in text and not re.search(f"['\"]{THOUGHT}", text):  # or it only prints the parts
                     return carry
-        return _in_fields
+        return in_fields
 
     @cached_property
     def _markup(self) -> Markup | None:
+        """None if the template shows no sign that its model reasons."""
+
         def after_question(answer: dict) -> str:
             return self.render([QUESTION, answer]).rpartition(ASKED)[2].partition(MARK)[0]
 
         with suppress(UnusableRow):
             prompt = self._first_prompt.rpartition(ASKED)[2]
             # Some templates write reasoning only before a call.
-            for answer in (ANSWER, _adapt(CALLING, *self._call_style)):
+            for answer in (ANSWER, adapted(CALLING, *self._call_style)):
                 with suppress(UnusableRow):
                     reasoned = after_question(answer | {"reasoning_content": THOUGHT})
                     before, found, between = reasoned.partition(THOUGHT)
@@ -241,53 +242,20 @@ class Renderer:
         for style in [(False, False), (True, False), (False, True)]:
             with suppress(UnusableRow):
                 # A template that wants text either refuses an object or prints it as Python does.
-                if "{'key'" not in self.render([QUESTION, _adapt(CALLING, *style)]):
+                if "{'key'" not in self.render([QUESTION, adapted(CALLING, *style)]):
                     return style
         return False, False
-
-
-def _adapt(message: dict, text_arguments: bool = False, short_ids: bool = False) -> dict:
-    def call_id(name: str) -> str:
-        return hashlib.sha256(name.encode()).hexdigest()[:9] if short_ids and len(name) != 9 else name
-
-    def adapt_call(call: dict) -> dict:
-        function = call["function"]
-        if text_arguments and not isinstance(function["arguments"], str):
-            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-        return call | {"id": call_id(call.get("id", "")), "function": function}
-
-    message = {key: value for key, value in message.items() if key not in RECORD_KEYS}
-    if "tool_calls" in message:
-        message["tool_calls"] = [adapt_call(call) for call in message["tool_calls"]]
-    if "tool_call_id" in message:
-        message["tool_call_id"] = call_id(message["tool_call_id"])
-    return message
 
 
 def _cut_short(answer: str, message: dict) -> str:
     """An answer that reached a length limit lacks whatever the template closes after its last words."""
     said = message["content"] if message["content"].strip() else message.get("reasoning_content", "")
-    before, found, _ = answer.rpartition(said if said in answer and said else said.strip() or answer)
-    return before + found if found and "tool_calls" not in message else answer
+    said = said if said in answer else said.strip()
+    if "tool_calls" in message or said not in answer:
+        return answer
+    return answer[: answer.rindex(said) + len(said)]
 
 
 def loses_reasoning(answer: str, message: dict) -> bool:
     reasoning = message.get("reasoning_content", "").strip()
     return bool(reasoning) and answer.count(reasoning) <= message["content"].count(reasoning)
-
-
-def _in_fields(message: dict) -> dict:
-    if "reasoning_content" not in message:
-        return message
-    return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
-
-
-def _always_in_fields(message: dict) -> dict:
-    return _in_fields({"reasoning_content": ""} | message) if message["role"] == "assistant" else message
-
-
-def _in_parts(message: dict) -> dict:
-    if "reasoning_content" not in message:
-        return message
-    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
-    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}

@@ -72,7 +72,7 @@ def decode_prompt(
 def run_trials(
     target: Target, draft: Draft, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> Iterator[Trial]:
-    """Every turn of every chat. A later turn follows the answers generated before it, even cut ones."""
+    """Every turn of every chat. Outside a trace, a later turn follows the new answers, even cut ones."""
 
     def timed(proposer: Draft | None, prompt: list[int], limit: int) -> tuple[Decoded, float]:
         start = time.perf_counter()  # `decode` ends by reading tokens back, so a GPU has caught up

@@ -16,7 +16,7 @@ class Prompt(Chat):
 
 
 def read_prompts(sources: list[str], limit: int | None = None) -> list[Prompt]:
-    """The first `limit` chats. Any answers that they hold only mark where the target's own will go."""
+    """The first `limit` chats. The answers that they hold mark where the target's own will go."""
     found: list[tuple[Chat, str, str]] = []
     skipped = Reasons()
     for row in read_rows(sources):

@@ -36,6 +36,7 @@ FORMS = [
     [assistant([{"text": "R", "thought": True}, {"text": "A"}])],
     [assistant("R", channel="analysis"), assistant("A", channel="final")],
     [assistant("<think>\nR\n</think>\n\nA")],
+    [assistant("R\n</think>\n\nA", thinking=True)],
     [assistant("[THINK]R[/THINK]A")],
     [assistant("<think>R</think>A", reasoning_content="R")],
 ]
@@ -61,8 +62,9 @@ def test_every_form_is_trained_as_the_model_writes_it(name):
 @pytest.mark.parametrize("name", WRITTEN)
 def test_each_step_of_an_agent_keeps_its_reasoning_once(name):
     steps = [calling("Oslo") | {"reasoning": "R1"}, result("Snow"), assistant("A", reasoning="R2")]
-    call, answer = trained(load(name), [user("Q"), *steps])
-    assert re.findall(r"R\d|Oslo|Snow", call + answer) == ["R1", "Oslo", "R2"]
+    for before in ([], [assistant("")]):  # ShareGPT gives a call a turn of its own
+        call, answer = trained(load(name), [user("Q"), *before, *steps])
+        assert re.findall(r"R\d|Oslo|Snow", call + answer) == ["R1", "Oslo", "R2"]
 
 
 @pytest.mark.parametrize("name", WRITTEN)
@@ -76,6 +78,11 @@ def test_a_generated_answer_enters_the_history_as_a_server_parses_it(name):
             [user("Q"), parsed, user("Q2")], add_generation_prompt=True, enable_thinking=True
         )
         assert template.prompt([user("Q"), assistant(raw), user("Q2")]) == served["input_ids"]
+
+
+def test_white_space_that_the_model_chose_stays_in_the_history():
+    template, raw = load("horizon"), " R\n</x:muse>\nA"
+    assert raw in template.tokenizer.decode(template.prompt([user("Q"), assistant(raw, token_ids=[1])]))
 
 
 @pytest.mark.parametrize(("name", "raw"), [("cohere", "So far"), ("gemma4", "<|lane>thought\nSo far")])
@@ -103,6 +110,7 @@ def test_with_thinking_off_or_unknown_the_answer_alone_is_trained_and_the_loss_i
         ("ministral", "<thinking>R</thinking>A"),
         ("ministral", "Close it with [/THINK] or </think>."),
         ("ministral", "[THINK] opens it."),
+        ("ministral", "It looks so:\n<think>\nR\n</think>\nA"),
     ],
 )
 def test_text_that_only_looks_like_reasoning_stays_as_it_is(name, text):
