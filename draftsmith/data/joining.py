@@ -12,8 +12,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.scratch import open_scratch, packed, unpacked
 from draftsmith.data.unusable import UnusableRow
@@ -61,18 +59,18 @@ class Joiner:
         for count, (value, is_logged) in enumerate(rows, 1):
             self._note(count - 1, value, is_logged)
         self.tables.executescript(INDEXES)
-        self.is_skipped = np.zeros(count, bool)
+        self.is_kept = bytearray([True]) * count
         self.counts = dict.fromkeys(COUNTS, 0)
         for row, is_logged, is_continued, is_copy in self.tables.execute(STATES):
             if is_copy and is_logged:
                 self.counts["repeated_requests"] += 1
             elif is_continued or is_copy:
                 self.counts["joined" if is_continued else "repeated_rows"] += 1
-            self.is_skipped[row] = is_continued or (is_copy and is_logged)
+            self.is_kept[row] = not (is_continued or (is_copy and is_logged))
         self.shares_answers = bool(self.tables.execute(REPEATS_AN_ANSWER).fetchone())
 
     def joined(self, value: Any, is_logged: bool) -> Any:
-        """The row as it is to be used. Call it in the rows' order, for those that are not skipped."""
+        """The row as it is to be used. Call it in the rows' order, for those that are kept."""
         chat = _parse(value) if is_logged or self.shares_answers else None
         if not isinstance(chat, Chat):
             return value

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -102,5 +102,6 @@ def _is_batch_input(exchange: Exchange) -> bool:
     return bool(exchange.batch_id) and exchange.response is None and not exchange.failure
 
 
+@lru_cache(1)
 def _folder(source: str) -> str:
     return ascii(str(Path(source).parent))[1:-1]  # SQLite takes no name that is not UTF-8

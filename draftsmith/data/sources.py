@@ -5,6 +5,7 @@ import itertools
 import logging
 import sqlite3
 import zlib
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -114,52 +115,55 @@ class _Reader:
     def __init__(self, parts: tuple[Path | str, ...], fields: FieldMap, joins: bool, is_train: bool) -> None:
         self._parts, self._fields, self.joins, self._is_train = parts, fields, joins, is_train
         self._logs = LogReader(
-            lambda: ((row.source, row.value) for part in parts for row in self._mapped(part))
+            lambda: ((str(part), self._mapped(value)) for part in parts for _, value in self._lines(part))
         )
-        self._starts: list[int] = []  # of each part, among all the rows
+        self._starts: list[array] = []  # for each part, where each line's rows start among all the rows
 
     def parts(self) -> Iterator[Iterator[Row]]:
         for index, part in enumerate(self._parts):
-            yield self._joined(index) if self.joins else self._mapped(part)
+            as_they_are = (Row(str(part), number, self._mapped(value)) for number, value in self._lines(part))
+            yield self._joined(index) if self.joins else as_they_are
 
     @cached_property
     def joiner(self) -> Joiner:
-        def rows() -> Iterator[tuple[Any, bool]]:
-            self._starts = [0]
-            for part in self._parts:
-                self._starts.append(self._starts[-1])
-                for row, is_logged in self._unjoined(part):
-                    self._starts[-1] += 1
-                    yield row.value, is_logged
-            if self._is_train:
-                self._fields.check()
-
         with _on_scratch_space():
-            return Joiner(rows())
+            return Joiner(self._first_pass())
+
+    def _first_pass(self) -> Iterator[tuple[Any, bool]]:
+        self._starts, total = [], 0
+        for part in self._parts:
+            self._starts.append(array("I", [total]))
+            for _, value in self._lines(part):
+                rows = self._rows(part, value)
+                self._starts[-1].append(total := total + len(rows))
+                yield from rows
+        if self._is_train:
+            self._fields.check()
 
     def _joined(self, index: int) -> Iterator[Row]:
-        is_skipped = self.joiner.is_skipped[self._starts[index] : self._starts[index + 1]]
+        part, joiner = self._parts[index], self.joiner
+        # Lines that a server has appended since the first pass are left for the next run.
+        lines = zip(itertools.pairwise(self._starts[index]), self._lines(part), strict=False)
         with _on_scratch_space():
-            # Lines that a server has appended since the first pass are left for the next run.
-            for skips, (row, is_logged) in zip(is_skipped, self._unjoined(self._parts[index]), strict=False):
-                if not skips:
-                    yield Row(row.source, row.number, self.joiner.joined(row.value, is_logged))
+            for (start, stop), (number, value) in lines:
+                if any(is_kept := joiner.is_kept[start:stop]):
+                    for row in itertools.compress(self._rows(part, value), is_kept):
+                        yield Row(str(part), number, joiner.joined(*row))
 
-    def _unjoined(self, part: Path | str) -> Iterator[tuple[Row, bool]]:
-        """Each row, and whether it came from a request and its response."""
-        for row in self._mapped(part):
-            if (values := self._logs.rows(row.source, row.value)) is None:
-                yield row, False
-            else:
-                yield from ((Row(row.source, row.number, value), True) for value in values)
+    def _rows(self, part: Path | str, line: Any) -> list[tuple[Any, bool]]:
+        """The line's rows, each with whether it came from a request and its response."""
+        value = self._mapped(line)
+        logged = self._logs.rows(str(part), value)
+        return [(value, False)] if logged is None else [(row, True) for row in logged]
 
-    def _mapped(self, part: Path | str) -> Iterator[Row]:
-        source = str(part)
+    def _mapped(self, value: Any) -> Any:
+        return self._fields(within_limits(value))
+
+    def _lines(self, part: Path | str) -> Iterator[tuple[int, Any]]:
         try:
-            for number, value in _read(part, list(self._fields.paths.values())):
-                yield Row(source, number, self._fields(within_limits(value)))
+            yield from _read(part, list(self._fields.paths.values()))
         except (OSError, EOFError, ValueError, zlib.error) as error:
-            raise UserError(f"Cannot read {source}: {error}") from None
+            raise UserError(f"Cannot read {part}: {error}") from None
 
 
 def _reader(sources: list[str], recipe: Recipe | None) -> _Reader:

@@ -107,7 +107,9 @@ def _leaves(value: Any) -> Iterator[Any]:
     for _ in range(MAX_NESTING + 1):
         below: list = []
         for item in level:
-            if isinstance(item, dict):
+            if isinstance(item, str):  # first, as the most common
+                yield item
+            elif isinstance(item, dict):
                 below += (*item, *item.values())
             elif isinstance(item, list):
                 is_ids = item and type(item[0]) is int and set(map(type, item)) == {int}
