@@ -73,7 +73,9 @@ def test_a_trace_ends_before_a_prompt_that_is_too_long(make, tiny_target):
 
 def test_an_answer_of_weight_zero_stays_as_context(make, tiny_target):
     shown = [user("Example"), assistant("Like this", weight=0)]
-    recipe = make([{"messages": [*shown, user("Now"), assistant("Old")]}, {"messages": shown}])
+    recipe = make(
+        [{"messages": [*shown, user("Now"), assistant("Old")]}, {"messages": [user("Other"), shown[1]]}]
+    )
     assert list(regenerate(recipe)["dropped"]) == ["every answer is marked as not to be trained on"]
     assert trained(recipe) == expected(tiny_target, [[*shown, user("Now")]])
 
