@@ -127,10 +127,18 @@ def load_tokenizer(section: TargetSection) -> Any:
         )
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer of the target '{source}': {error}") from None
-    if adapter and source != section.model and adapter.files.has(TEMPLATE_FILE):
+    if not adapter:
+        return tokenizer
+    if source == section.model:
+        # Without its vocabulary, transformers builds a tokenizer that turns all text into nothing.
+        if not any(map(adapter.files.has, ["tokenizer.json", *tokenizer.vocab_files_names.values()])):
+            raise UserError(
+                f"The adapter '{source}' has a tokenizer_config.json but no vocabulary. Copy the "
+                "tokenizer.json that it was trained with into its folder."
+            )
+        tokenizer.chat_template = tokenizer.chat_template or load_tokenizer(adapter.base).chat_template
+    elif adapter.files.has(TEMPLATE_FILE):
         tokenizer.chat_template = adapter.files.fetch(TEMPLATE_FILE).read_text(encoding="utf-8")
-    if adapter and not tokenizer.chat_template:
-        tokenizer.chat_template = load_tokenizer(adapter.base).chat_template
     return tokenizer
 
 

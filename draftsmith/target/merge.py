@@ -49,6 +49,7 @@ def merged(section: TargetSection) -> TargetSection:
         return section
     folder = _cache_folder(adapter)
     if not folder.is_dir():
+        logger.info("Merging the LoRA %s into %s.", section.model, adapter.base.model)
         try:
             with FileLock(folder.with_suffix(".lock")):  # one rank merges, and the others wait for it
                 if not folder.is_dir():
@@ -73,7 +74,6 @@ def merged_in_shell(adapter: Adapter, public_name: str | None = None) -> str:
 
 
 def write_merged(adapter: Adapter, folder: Path) -> None:
-    logger.info("Merging the LoRA %s into %s.", adapter.section.model, adapter.base.model)
     tokenizer = load_tokenizer(adapter.section)
     with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|ensure_weight_tying)")  # handled here

@@ -146,6 +146,10 @@ def test_its_own_tokenizer_template_and_end_tokens_come_first(adapter):
     assert describe() == (259, own, (3, 257, 258))
     (adapter / "chat_template.jinja").unlink()
     assert describe() == (259, tiny.CHATML, (3, 257, 258))
+    (adapter / "tokenizer.json").unlink()
+    (adapter / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(UserError, match="no vocabulary"):
+        describe()
 
 
 def test_the_fingerprint_follows_every_byte_of_the_adapter_and_its_base(
@@ -195,7 +199,7 @@ def test_of_ranks_that_start_at_once_any_one_merges(adapter, caplog):
     finally:
         dist.destroy_process_group()
     (adapter / "README.md").write_text("Notes change nothing.")
-    assert merged(section_of(adapter)).model == folder and caplog.text.count("Merging") == 1
+    assert merged(section_of(adapter)).model == folder and caplog.text.count("model is in") == 1
     load_target(section_of(folder), "cpu")
 
 
