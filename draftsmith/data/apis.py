@@ -5,7 +5,7 @@ from typing import Any
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import as_fields, as_list, as_text, decoded
 
-BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+BLOCKS = ("tool_use", "tool_result")  # `parse_messages` reads those of text and thinking
 
 
 def from_blocks(messages: list) -> list:
@@ -33,9 +33,9 @@ def from_items(items: Any) -> list[dict]:
 def as_function(value: Any) -> Any:
     """A tool of either API, with the keys that a server gives the template. Others pass as they are."""
     tool = decoded(value)
-    if not isinstance(tool, dict) or "function" in tool or not tool.keys() & {"input_schema", "type"}:
+    if not isinstance(tool, dict) or "function" in tool:
         return value
-    if "input_schema" not in tool and tool["type"] != "function":
+    if "input_schema" not in tool and tool.get("type") != "function":
         return value
     parameters = tool.get("input_schema", tool.get("parameters"))
     function = {"name": tool.get("name"), "description": tool.get("description"), "parameters": parameters}
@@ -49,8 +49,6 @@ def _split_blocks(value: Any) -> list:
         return [value]
     of_kind = {kind: [b for b in blocks if _is_block(b) and b["type"] == kind] for kind in BLOCKS}
     message = message | {"content": [block for block in blocks if not _is_block(block)]}
-    if thoughts := of_kind["thinking"]:
-        message["reasoning_content"] = "".join(block["thinking"] for block in thoughts)
     if uses := of_kind["tool_use"]:
         message["tool_calls"] = [_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
     results = [
@@ -61,9 +59,7 @@ def _split_blocks(value: Any) -> list:
 
 
 def _is_block(block: Any) -> bool:
-    """Mistral's `thinking` parts hold a list, and `parse_messages` reads those."""
-    kind = block.get("type") if isinstance(block, dict) else None
-    return kind in BLOCKS and (kind != "thinking" or isinstance(block.get("thinking"), str))
+    return isinstance(block, dict) and block.get("type") in BLOCKS
 
 
 def _lines(content: Any) -> str:

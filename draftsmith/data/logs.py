@@ -10,7 +10,7 @@ from draftsmith.data.apis import from_blocks, from_items
 from draftsmith.data.rows import CHAT_KEYS
 from draftsmith.data.streams import unstreamed
 from draftsmith.data.unusable import UnusableRow
-from draftsmith.data.values import as_fields, as_list, as_text, decoded, first_given
+from draftsmith.data.values import as_fields, as_list, decoded, first_given
 
 REQUEST_KEYS = ("request", "request_body", "body", "params")
 RESPONSE_KEYS = ("response", "response_body", "result")
@@ -23,7 +23,7 @@ UNFINISHED = (
 )
 # A response that a logger cut short or printed as Python does, or a proxy's error page.
 NO_ANSWER = re.compile(
-    r"""\s*((\[?\{\s*["']|\w+\()(id|object|choices|type)["']?[:=]|<!doctype|<html)""", re.I
+    r"""^\s*((\[?\{\s*["']|\w+\()(id|type)["']?[:=]|<!DOCTYPE|<html)|["'](choices|object|stop_reason)["']:"""
 )
 
 
@@ -41,7 +41,7 @@ def following_the_api() -> Iterator[None]:
     """The readers take each API at its word, so a value of another type ends up here."""
     try:
         yield
-    except (TypeError, AttributeError, LookupError, ValueError) as error:
+    except (TypeError, AttributeError, LookupError, ValueError, RecursionError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise UnusableRow("the request or response does not follow its API", detail) from None
 
@@ -156,15 +156,18 @@ def _failure(value: Any) -> str | None:
 def _template_options(request: dict) -> dict:
     """What vLLM gives the template for this request."""
     options = as_fields(request.get("chat_template_kwargs") or {}, "chat_template_kwargs")
-    reasoning = request.get("reasoning")
-    effort = reasoning.get("effort") if isinstance(reasoning, dict) else request.get("reasoning_effort")
+    settings = {key: value for key, value in request.items() if isinstance(value, dict)}
+    effort = request.get("reasoning_effort") or settings.get("reasoning", {}).get("effort")
+    if settings.get("thinking", {}).get("type") == "disabled":
+        effort = "none"
+    effort = effort or settings.get("output_config", {}).get("effort")
     if effort:
         options = {"enable_thinking": effort != "none"} | options | {"reasoning_effort": effort}
     return options | ({"documents": request["documents"]} if request.get("documents") else {})
 
 
 def _answers(response: Any) -> list[dict]:
-    if isinstance(response, str) and not NO_ANSWER.match(response):
+    if isinstance(response, str) and not NO_ANSWER.search(response):
         return [{"role": "assistant", "content": response}]
     if _has_choices(response):
         return [_choice(choice, response) for choice in _finished_choices(response)]
@@ -200,9 +203,15 @@ def _ending(reason: Any) -> dict:
 def _answered(history: list, answer: dict) -> list:
     if _last_role(history) != "assistant":
         return [*history, answer]
-    begun, rest = (as_text(decoded(message).get("content") or "") for message in (history[-1], answer))
+    begun, rest = (_parts(decoded(message)) for message in (history[-1], answer))
+    texts = ["".join(part.get("text") or "" for part in parts) for parts in (begun, rest)]
     # Either the logger appended the answer, or the request began it and the model went on.
-    return [*history[:-1], answer if rest.startswith(begun) else answer | {"content": begun + rest}]
+    return [*history[:-1], answer if texts[1].startswith(texts[0]) else answer | {"content": begun + rest}]
+
+
+def _parts(message: dict) -> list[dict]:
+    content = message.get("content") or ""
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _completions(request: dict, response: dict) -> list[dict]:
@@ -212,7 +221,8 @@ def _completions(request: dict, response: dict) -> list[dict]:
     prompts = [prompts] if isinstance(prompts, str) or isinstance(prompts[0], int) else prompts
     rows = []
     for choice in _finished_choices(response):
-        prompt, text = prompts[choice.get("index", 0) // (request.get("n") or 1)], choice.get("text", "")
+        prompt = prompts[int(choice.get("index", 0)) // int(request.get("n") or 1)]
+        text = choice.get("text") or ""
         stop = choice.get("stop_reason", choice.get("matched_stop"))
         # OpenAI's own API does not say whether a stop text or the end token ended the answer.
         is_at_stop_text = isinstance(stop, str) or (request.get("stop") and "stop_reason" not in choice)

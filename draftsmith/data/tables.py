@@ -17,7 +17,7 @@ from draftsmith.data.values import MAX_ROW_CHARACTERS, TOO_LONG
 COLUMNS = (*CHAT_KEYS, *PROMPT_KEYS, *REQUEST_KEYS, "turns", "text", "input_ids", "custom_id")
 SEPARATORS = ",\t;|"
 MAX_TITLE_LINES = 20
-NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+NOT_UTF8 = re.compile("[\udc80-\udcff]|\0.\0")  # or UTF-16 with no byte-order mark
 
 
 def read_prompts(path: Path) -> Iterator[tuple[int, Any]]:

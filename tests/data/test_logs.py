@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from benchmarks.logs import write_log
 from draftsmith.data import links
 from draftsmith.data.corpus import prepare
 from draftsmith.data.rows import parse_row
@@ -20,6 +21,7 @@ from tests import tiny
 from tests.data import forms
 from tests.data.chats import assistant, system, user, write_lines
 from tests.data.forms import TEMPLATE, TOOLS, chat_pair, conversation, exchanges
+from tests.data.test_scale import peak_of
 
 CHATS = [conversation(number) for number in range(4)]
 TOKENIZER = tiny.make_tokenizer()
@@ -246,6 +248,22 @@ def test_a_requests_template_options_are_obeyed(recipe_for):
         "1//",
         "2/none/False",
     ]
+
+
+def test_an_answer_that_the_request_began_is_whole(recipe_for):
+    pair = forms.anthropic_pair([system("Hi"), user("Count"), assistant("1, ")], assistant("2, 3"))
+    pair["request"]["thinking"] = {"type": "disabled"}
+    [text] = marked(prepare(recipe_for([pair], "{{ enable_thinking }}" + tiny.CHATML)))
+    assert text.startswith("False") and text.endswith("assistant\n⟦1, 2, 3<|im_end|>⟧")
+
+
+def test_joining_holds_a_few_bytes_a_line(tmp_path):
+    def peak(chats):
+        write_log(path := tmp_path / f"{chats}.jsonl", chats, 2)
+        return peak_of(lambda: sum(1 for _ in read_rows([str(path)])))
+
+    few, many = min(peak(300), peak(301)), peak(1300)
+    assert (many - few) / 2000 < 16
 
 
 def test_ordinary_rows_are_not_taken_for_logs(recipe_for):
