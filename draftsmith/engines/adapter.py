@@ -69,25 +69,40 @@ class Engine(ABC):
         return [choice["token_ids"][0] for choice in reply["choices"]]
 
 
-class ServingEngine(Engine):
-    """An engine that also generates answers, with a draft or without."""
+class Runtime(ABC):
+    """A program that users serve drafts with."""
 
+    key: str  # as in an algorithm's `serving`
+    name: str
     checked_version: str  # the release whose source the adapter describes
-    module: str  # starts it under `python -m`
-    program: str  # what users type to start it
-    counter_request: str | None = None  # the key by which a request asks for counts in its reply
-    always_splits_experts = True
 
     @abstractmethod
     def hands_over_states(self, architecture: str, method: str | None) -> bool | None:
         """Whether it gives this target's hidden states to a draft of that method. None if unknown."""
 
-    def can_capture(self, architecture: str, method: str | None) -> bool:
-        return self.hands_over_states(architecture, method) is not False
-
     def unsupported(self, config: DraftConfig, serving: Serving, architecture: str) -> Iterable[str]:
         """What it cannot serve, whatever the algorithm."""
         return []
+
+    def requirement(self, version: str) -> str:
+        """What to say above its command."""
+        return f"This needs {self.name} {version} or later."
+
+    @abstractmethod
+    def serve_command(self, model: str, draft: str, config: DraftConfig, weights: str | None = None) -> str:
+        """For users to run. `weights` is a shell word for where they are, if `model` is only its name."""
+
+
+class ServingEngine(Engine, Runtime):
+    """An engine that also generates answers, with a draft or without."""
+
+    module: str  # starts it under `python -m`
+    program: str  # what users type to start it
+    counter_request: str | None = None  # the key by which a request asks for counts in its reply
+    always_splits_experts = True
+
+    def can_capture(self, architecture: str, method: str | None) -> bool:
+        return self.hands_over_states(architecture, method) is not False
 
     def lora_request_name(self, base: str, lora: str) -> str:
         """The `model` of a request for a LoRA that it serves unmerged."""
@@ -131,7 +146,6 @@ class ServingEngine(Engine):
         return self.command(section, target, context, address, self.capture_flags(section, spec))
 
     def serve_command(self, model: str, draft: str, config: DraftConfig, weights: str | None = None) -> str:
-        """For users to run. `weights` is a shell word for where they are, if `model` is only its name."""
         flags = ["--served-model-name", model] if weights else []
         flags += [*self.draft_flags(draft, config), "--host", "127.0.0.1"]
         return " ".join([self.program, *self.model_flags(weights or shlex.quote(model)), shlex.join(flags)])

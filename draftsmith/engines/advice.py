@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from draftsmith.engines.registry import SERVING_ENGINES
+from draftsmith.engines.registry import RUNTIMES, SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
@@ -38,7 +38,7 @@ def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[
     """For each engine, what it would refuse or compute wrongly. Empty lists if nothing."""
     architecture = target_architecture(target)
     problems = {}
-    for key, engine in SERVING_ENGINES.items():
+    for key, engine in RUNTIMES.items():
         if not (serving := config.serving().get(key)):
             unsupported = [config.title]
         elif engine.hands_over_states(architecture, serving.method) is False:
@@ -63,9 +63,9 @@ def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
 def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[str]]:
     """For each engine, what about the target could stop its command from working."""
     architecture = target_architecture(target)
-    doubts: dict[str, list[str]] = {key: [] for key in SERVING_ENGINES}
+    doubts: dict[str, list[str]] = {key: [] for key in RUNTIMES}
     for key, serving in config.serving().items():
-        engine = SERVING_ENGINES[key]
+        engine = RUNTIMES[key]
         if engine.hands_over_states(architecture, serving.method) is None:
             doubts[key].append(
                 f"Draftsmith does not know whether {engine.name} can draft for {architecture}."
@@ -88,7 +88,7 @@ def serve_commands(
     weights = merged_in_shell(target.adapter, target_name) if target.adapter else None
     return {
         key: engine.serve_command(target_name or target.name, str(folder), config, weights)
-        for key, engine in SERVING_ENGINES.items()
+        for key, engine in RUNTIMES.items()
         if not problems[key]
     }
 
@@ -97,14 +97,27 @@ def serve_notes(config: DraftConfig, target: TargetInfo) -> dict[str, str]:
     """For each engine, what to say beside its command."""
     doubts = serving_doubts(config, target)
     return {
-        key: " ".join([f"This needs {SERVING_ENGINES[key].name} {version} or later.", *doubts[key]])
+        key: " ".join([RUNTIMES[key].requirement(version), *doubts[key]])
         for key, version in min_versions(config).items()
     }
 
 
+def suggest_keys(backend: str, config: DraftConfig, target: TargetInfo) -> None:
+    """Name the recipe keys that would make a new draft fit a runtime, if nothing else stands in the way."""
+    if backend in SERVING_ENGINES:  # the user has chosen an engine already
+        return
+    problems = serving_problems(config, target)
+    for key, serving in config.serving().items():
+        runtime, keys = RUNTIMES[key], " ".join(serving.remedies)
+        fits_target = runtime.hands_over_states(target_architecture(target), serving.method)
+        if fits_target and 0 < len(serving.remedies) == len(problems[key]):
+            logger.info("If you will serve with %s, set %s.", runtime.name, keys)
+
+
 def warn_of_serving_problems(config: DraftConfig, target: TargetInfo) -> None:
+    """Only in the engines, where most drafts go. The model card has those of the other runtimes."""
     problems, doubts = serving_problems(config, target), serving_doubts(config, target)
-    warnings = [warning for engine in problems for warning in problems[engine] or doubts[engine]]
+    warnings = [warning for engine in SERVING_ENGINES for warning in problems[engine] or doubts[engine]]
     for warning in dict.fromkeys(warnings):
         logger.warning("%s", warning)
 

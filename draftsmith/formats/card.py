@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from draftsmith.engines.advice import serve_commands, serve_notes, serving_problems
-from draftsmith.engines.registry import ENGINE_NAMES
+from draftsmith.engines.registry import RUNTIME_NAMES
 from draftsmith.models.config import DraftConfig
 from draftsmith.target.info import TargetInfo, target_architecture
 from draftsmith.target.lora import is_at_hand
@@ -40,10 +40,10 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
     ]
     notes = serve_notes(config, target)
     for engine, command in serve_commands("DRAFT", config, target, target_name).items():
-        lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(notes[engine])}\n\n```sh\n{command}\n```\n")
+        lines.append(f"### {RUNTIME_NAMES[engine]}\n\n{_cell(notes[engine])}\n\n```sh\n{command}\n```\n")
     for engine, problems in serving_problems(config, target).items():
         if problems:
-            lines.append(f"### {ENGINE_NAMES[engine]}\n\n{_cell(' '.join(problems))}\n")
+            lines.append(f"### {RUNTIME_NAMES[engine]}\n\n{_cell(' '.join(problems))}\n")
     return "\n".join(lines).rstrip() + "\n"
 
 

@@ -11,6 +11,8 @@ from draftsmith.errors import UserError
 from draftsmith.models.checkpoint_keys import CheckpointKeys
 from draftsmith.recipe.schema import LossTerm, Weighting
 
+LLAMA_CPP_BUILD = "11549"  # the oldest that was seen to run a draft
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -37,6 +39,12 @@ class Serving:
     options: dict[str, object] = field(default_factory=dict)  # the engine's speculative settings
     unsupported: list[str] = field(default_factory=list)  # what it would refuse, or compute wrongly
     shifts_layer_ids: bool = False  # it makes up for targets that hand over their states one layer early
+    remedies: list[str] = field(default_factory=list)  # recipe overrides, each for one of `unsupported`
+
+    def rule_out(self, what: str, remedy: str) -> None:
+        """Something unsupported that a new draft can do without."""
+        self.unsupported.append(f"{what} (train with {remedy})")
+        self.remedies.append(remedy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +98,10 @@ class DraftConfig(ABC):
     @property
     def has_unequal_windows(self) -> bool:
         return len(set(self.windows) - {None}) > 1
+
+    @property
+    def has_partial_rope(self) -> bool:
+        return self.rope.get("partial_rotary_factor", 1) != 1
 
     @property
     def aux_layer_outputs(self) -> list[int]:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from draftsmith.atomic import write_whole
-from draftsmith.engines.registry import ENGINE_NAMES
+from draftsmith.engines.registry import RUNTIME_NAMES
 from draftsmith.errors import printable
 from draftsmith.recipe.schema import Recipe
 from draftsmith.report import verdict
@@ -47,7 +47,9 @@ def write_report(run: RunDirectory, serve_commands: dict[str, str] | None = None
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=ENGINE_NAMES)
+    environment.globals.update(
+        chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=RUNTIME_NAMES
+    )
     with run.writing():
         page = environment.get_template("page.html").render(_gather(run, serve_commands))
         write_whole(run.report, page.encode())

@@ -116,6 +116,8 @@ def describe(recipe: Recipe) -> Job:
     if not recipe.engine.urls:  # given engines may be newer than what is known of them here
         advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
+    if not loaded:
+        advice.suggest_keys(recipe.engine.backend, config, target)
     return Job(_resolved(recipe, config), target, config, loaded, find_fingerprint(recipe.target))
 
 

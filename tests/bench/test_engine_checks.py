@@ -78,7 +78,7 @@ def test_another_trainers_layout_gets_a_command_only_for_the_engine_that_was_tim
     arguments = [*bench, "--baseline-url", plain.url, "--url", drafting.url, "--no-compare"]
     arguments += ["--concurrency=1", "--requests=1", "--max-new-tokens=2"]
     result, _ = run_json(capsys, *arguments)
-    assert result["serve_commands"].keys() == {"vllm", "sglang"}
+    assert result["serve_commands"].keys() == {"vllm", "sglang", "llama.cpp"}
     assert result["serve_notes"]["sglang"] == "This needs SGLang 0.5.16 or later."
     edit_config(
         tmp_path / "draft", lambda config: {key: config[key] for key in config.keys() - {"draftsmith"}}

@@ -78,6 +78,7 @@ def load(server, options):
         "causal": [attention.attn.attn_type.name == "DECODER" for attention in attentions],
         "rotation": rotary.cos_sin_cache[:64].clone(),
         "interleaved_rope": not rotary.is_neox_style,
+        "gamma": getattr(model, "gamma", None),
         "mask_token_id": model.draft_config.mask_token_id if hasattr(model, "draft_config") else None,
         **{
             name: getattr(model, name, None)

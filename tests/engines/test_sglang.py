@@ -64,6 +64,6 @@ def test_the_config_is_read_as_meant(name, loaded, target):
     if config.algorithm != "eagle3":
         assert found["causal"] == [bool(config.causal or window) for window in config.windows]
     if config.algorithm == "dspark":
-        assert (found["block_size"], found["sample_from_anchor"]) == (config.depth, config.sample_from_anchor)
+        assert (found["gamma"], found["sample_from_anchor"]) == (config.depth, config.sample_from_anchor)
     elif config.algorithm != "eagle3":
         assert found["block_size"] == config.slots

@@ -12,6 +12,8 @@ from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.info import read_target
 from tests.formats.drafts import PORTABLE, SGLANG_ONLY, VARIANTS, VLLM_ONLY, make_config
 
+IN_LLAMA_CPP = {"eagle3", "dflash", "dflash-own-head", "dflash2", "dspark", "dspark-fill-in", "dspark-pruned"}
+
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_commands_and_card_say_who_serves_the_draft(name, target):
@@ -19,6 +21,7 @@ def test_commands_and_card_say_who_serves_the_draft(name, target):
     engines = {
         engine for engine, only in (("vllm", VLLM_ONLY), ("sglang", SGLANG_ONLY)) if name in PORTABLE | only
     }
+    engines |= {"llama.cpp"} if name in IN_LLAMA_CPP else set()
     assert serve_commands("draft", config, target).keys() == engines
     assert {engine for engine, found in serving_problems(config, target).items() if not found} == engines
     card = model_card(config, target, 0, {})
@@ -26,6 +29,7 @@ def test_commands_and_card_say_who_serves_the_draft(name, target):
         "sglang" not in engines,
         "vllm" in engines,
     )
+    assert ("llama-server" in card) == ("llama.cpp cannot serve" not in card) == ("llama.cpp" in engines)
 
 
 @pytest.mark.parametrize(
@@ -66,13 +70,13 @@ def draft_for(target, name="eagle3", **changes):
     ("model_type", "architecture", "name", "engines"),
     [
         ("gemma2", "Gemma2ForCausalLM", "eagle3", set()),
-        ("mixtral", "MixtralForCausalLM", "dflash", set()),
+        ("mixtral", "MixtralForCausalLM", "dflash", {"llama.cpp"}),
         ("gpt2", "GPT2LMHeadModel", "eagle3", set()),
         ("glm4_moe", "Glm4MoeForCausalLM", "eagle3", {"sglang"}),
-        ("granite", "GraniteForCausalLM", "eagle3", {"vllm"}),
+        ("granite", "GraniteForCausalLM", "eagle3", {"vllm", "llama.cpp"}),
         ("qwen2", "Qwen2ForCausalLM", "dflash", {"vllm"}),
-        ("nemotron_h", "NemotronHForCausalLM", "eagle3", {"vllm"}),
-        ("nemotron_h", "NemotronHForCausalLM", "dspark", {"vllm", "sglang"}),
+        ("nemotron_h", "NemotronHForCausalLM", "eagle3", {"vllm", "llama.cpp"}),
+        ("nemotron_h", "NemotronHForCausalLM", "dspark", {"vllm", "sglang", "llama.cpp"}),
         ("smollm3", "SmolLM3ForCausalLM", "eagle3", {"vllm"}),  # both engines fall back on transformers
         ("gemma3", "Gemma3ForConditionalGeneration", "eagle3", set()),
         ("glm4_moe", "Glm4MoeForCausalLM", "eagle3", {"sglang"}),
@@ -153,7 +157,7 @@ def test_sglang_reads_muse_glimmer_rightly_only_when_it_serves_dflash2(target_of
 def test_least_versions_are_on_the_card_and_above_the_commands(name, vllm, sglang, target, capsys):
     config = make_config(name, target)
     advice.print_serving_advice("draft", config, target)
-    assert min_versions(config) == {"vllm": vllm, "sglang": sglang}
+    assert min_versions(config) == {"vllm": vllm, "sglang": sglang, "llama.cpp": "11549"}
     for text in (capsys.readouterr().out, model_card(config, target, 0, {})):
         order = [f"vLLM {vllm} or later", "vllm serve", f"SGLang {sglang} or later", "sglang.launch_server"]
         assert sorted(order, key=text.index) == order

@@ -60,11 +60,9 @@ def test_a_shipped_recipe_builds_a_draft_that_both_engines_serve(path):
         target.hidden_size,
         len(config.aux_layers) * target.hidden_size,
     )
-    assert serving_problems(config, target) == {"vllm": [], "sglang": []}
-    architecture = target_architecture(target)
-    assert all(
-        ENGINES[key].hands_over_states(architecture, each.method) for key, each in config.serving().items()
-    )
+    for key, engine in ENGINES.items():
+        assert serving_problems(config, target)[key] == []
+        assert engine.hands_over_states(target_architecture(target), config.serving()[key].method)
 
 
 def test_the_default_dflash_is_the_published_one():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftsmith.errors import UserError
 from draftsmith.models.checkpoint_keys import CheckpointKeys, stated_or
-from draftsmith.models.config import Defaults, DraftConfig, Serving
+from draftsmith.models.config import LLAMA_CPP_BUILD, Defaults, DraftConfig, Serving
 
 
 class DFlashKeys(CheckpointKeys):
@@ -89,6 +89,7 @@ class DFlashConfig(DraftConfig):
         keys = {
             "architectures": [self.architectures[0]],
             "block_size": self.slots,
+            "input_embedding_scale": 1.0,  # unless told, llama.cpp scales a Gemma target's embedding
             "dflash_config": {
                 "target_layer_ids": self.aux_layer_outputs,
                 "mask_token_id": self.mask_token_id,
@@ -103,10 +104,14 @@ class DFlashConfig(DraftConfig):
 
     def serving(self) -> dict[str, Serving]:
         vllm, sglang = self._serve_backbone()
+        llama_cpp = self._serve_backbone_in_llama_cpp()
         if self.sample_from_anchor:
             vllm.versions.append("0.35.0")
             sglang.unsupported.append("DFlash whose anchor slot predicts (draft.sample_from_anchor)")
-        return {"vllm": vllm, "sglang": sglang}
+            llama_cpp.rule_out("DFlash whose anchor slot predicts", "draft.sample_from_anchor=false")
+        if self.is_pruned:
+            llama_cpp.rule_out("DFlash with a pruned vocabulary", "draft.vocab_size=null")
+        return {"vllm": vllm, "sglang": sglang, "llama.cpp": llama_cpp}
 
     def _serve_backbone(self) -> tuple[Serving, Serving]:
         """What holds in vLLM and in SGLang for every block draft."""
@@ -123,7 +128,7 @@ class DFlashConfig(DraftConfig):
             vllm.versions.append("0.28.0")
         if self.own_mask_embedding:
             vllm.versions.append("0.25.0")
-        if self.own_mask_embedding or self.rope.get("partial_rotary_factor", 1) != 1:
+        if self.own_mask_embedding or self.has_partial_rope:
             sglang.versions.append("0.5.20")
         if self.own_head:
             vllm.versions.append("0.31.0")
@@ -133,3 +138,19 @@ class DFlashConfig(DraftConfig):
         if self.hidden_size != self.target_hidden_size:
             sglang.unsupported.append("a block draft of another width than the target's")
         return vllm, sglang
+
+    def _serve_backbone_in_llama_cpp(self) -> Serving:
+        llama_cpp = Serving("draft-dflash", [LLAMA_CPP_BUILD])
+        if any(self.windows) and self.causal is None:  # there, a block is causal on every layer or on none
+            llama_cpp.rule_out("a block draft with sliding windows", "draft.sliding_window=null")
+        if self.rope["rope_type"] == "llama3":
+            llama_cpp.unsupported.append(
+                "a block draft with Llama 3's RoPE scaling, which its converter drops"
+            )
+        if self.interleaved_rope and self.has_partial_rope:
+            llama_cpp.unsupported.append("a block draft whose RoPE is both interleaved and partial")
+        if self.attention_bias:
+            llama_cpp.unsupported.append("a block draft with attention biases")
+        if self.hidden_size != self.target_hidden_size:
+            llama_cpp.unsupported.append("a block draft of another width than the target's")
+        return llama_cpp

@@ -71,6 +71,10 @@ class DFlash2Config(DFlashConfig):
             vllm.unsupported.append("DFlash2 with a pruned vocabulary (draft.vocab_size)")
         elif self.own_head:
             sglang.unsupported.append("DFlash2 with its own head (draft.train_head)")
+        if self.hidden_size < (width := self.selector_top_k * (self.selector_top_k + 1)):
+            serving["llama.cpp"].unsupported.append(
+                f"DFlash2 narrower than {width}, which its selector needs"
+            )
         return serving
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from draftsmith.models.checkpoint_keys import stated_or
@@ -16,6 +16,7 @@ MarkovHeadType = Literal["vanilla", "gated", "rnn"]
 
 
 class DSparkKeys(DFlashKeys):
+    dspark_block_size: PositiveInt | None = None
     markov_rank: NonNegativeInt = 256
     markov_head_type: MarkovHeadType = "vanilla"
     enable_confidence_head: bool | None = None
@@ -28,7 +29,7 @@ class DSparkKeys(DFlashKeys):
     @property
     def depth(self) -> int:
         """A flat config counts draft tokens in `block_size`. speculators counts slots, as for DFlash."""
-        return super().depth if self.is_speculators else self.block_size
+        return super().depth if self.is_speculators else self.dspark_block_size or self.block_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,12 @@ class DSparkConfig(DFlashConfig):
 
     def checkpoint_keys(self) -> dict[str, Any]:
         keys = super().checkpoint_keys()
-        keys |= keys.pop("dflash_config")
+        section = keys.pop("dflash_config")
+        keys |= section
+        if not self.sample_from_anchor:
+            # llama.cpp counts slots, and looks in the section first. So does SGLang, which counts draft
+            # tokens, but it prefers `dspark_block_size` to both. vLLM reads only the outer `block_size`.
+            keys |= {"dflash_config": section | {"block_size": self.slots}, "dspark_block_size": self.depth}
         return keys | {
             "block_size": self.depth,
             "markov_rank": self.markov_rank,
@@ -90,6 +96,8 @@ class DSparkConfig(DFlashConfig):
 
     def serving(self) -> dict[str, Serving]:
         vllm, sglang = self._serve_backbone()
+        llama_cpp = self._serve_backbone_in_llama_cpp()
+        llama_cpp.method = "draft-dspark"
         vllm.method, sglang.method, sglang.options = "dspark", "DSPARK", {"dspark-block-size": self.depth}
         vllm.versions.append("0.25.0" if self.sample_from_anchor else "0.27.0")
         sglang.versions.append("0.5.16" if self.sample_from_anchor else "0.5.19")
@@ -98,6 +106,10 @@ class DSparkConfig(DFlashConfig):
                 engine.unsupported.append("DSpark with its own mask embedding")
         if self.markov_head_type != "vanilla":
             vllm.unsupported.append(f"DSpark's {self.markov_head_type} Markov head (draft.markov_head_type)")
+            llama_cpp.rule_out(
+                f"DSpark's {self.markov_head_type} Markov head", "draft.markov_head_type=vanilla"
+            )
         if self.own_head and not self.is_pruned:
             sglang.unsupported.append("DSpark with its own head (draft.train_head)")
-        return {"vllm": vllm, "sglang": sglang}
+            llama_cpp.rule_out("DSpark with its own head", "draft.train_head=false")
+        return {"vllm": vllm, "sglang": sglang, "llama.cpp": llama_cpp}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftsmith.errors import UserError
 from draftsmith.models.checkpoint_keys import CheckpointKeys, stated_or
-from draftsmith.models.config import Defaults, DraftConfig, Serving
+from draftsmith.models.config import LLAMA_CPP_BUILD, Defaults, DraftConfig, Serving
 
 logger = logging.getLogger(__name__)
 
@@ -163,4 +163,23 @@ class Eagle3Config(DraftConfig):
             sglang.unsupported.append("Eagle3 on one target state (draft.aux_layers)")
         if any(self.windows) and not all(self.windows):
             sglang.unsupported.append("Eagle3 with both sliding and full layers (draft.sliding_window)")
-        return {"vllm": vllm, "sglang": sglang}
+        return {"vllm": vllm, "sglang": sglang, "llama.cpp": self._serve_in_llama_cpp()}
+
+    def _serve_in_llama_cpp(self) -> Serving:
+        llama_cpp = Serving("draft-eagle3", [LLAMA_CPP_BUILD])
+        # Neither norm can be folded into other weights on export: each divides by its own input's size.
+        if self.fc_norm:
+            llama_cpp.rule_out("Eagle3 with a norm on each target state", "draft.fc_norm=false")
+        if self.norm_output:
+            llama_cpp.rule_out("Eagle3 that carries its normalised state", "draft.norm_output=false")
+        if self.layers > 1:
+            llama_cpp.rule_out("Eagle3 with several layers", "draft.layers=1")
+        if any(self.windows):
+            llama_cpp.rule_out("Eagle3 with a sliding window", "draft.sliding_window=null")
+        if len(self.aux_layers) != 3:
+            llama_cpp.rule_out("Eagle3 on other than three target states", "draft.aux_layers=null")
+        if self.qk_norm or self.attention_bias:
+            llama_cpp.unsupported.append("Eagle3 with query/key norms or attention biases")
+        if self.interleaved_rope or self.has_partial_rope:
+            llama_cpp.unsupported.append("Eagle3 with interleaved or partial RoPE")
+        return llama_cpp
