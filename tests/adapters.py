@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 def save_adapter(folder, base, seed=0, vocab_size=None, loader=AutoModelForCausalLM, spread=0.1, **settings):
     """Returns the model as it was in training, with the adapter beside the base's weights."""
     torch.manual_seed(seed)
-    model = loader.from_pretrained(base, dtype=torch.float32)
+    model = loader.from_pretrained(base, dtype=torch.float32).float()  # MXFP4 may become bf16 regardless
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings

@@ -146,10 +146,14 @@ def _load_base(adapter: Adapter) -> Any:
     loader, config = model_loader(adapter.base)
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         loader = transformers.AutoModelForImageTextToText
+    is_quantised = False
     for part in (config, config.get_text_config(decoder=True)):
         if quantisation := getattr(part, "quantization_config", None):
-            quantisation["dequantize"] = True
-    return load_checkpoint(adapter.base, read_target(adapter.base), loader, config, dtype="auto")
+            quantisation["dequantize"] = is_quantised = True
+    model = load_checkpoint(adapter.base, read_target(adapter.base), loader, config, dtype="auto")
+    if is_quantised:
+        model._weight_conversions = None  # or transformers 5.17 tries to undo the dequantising as it saves
+    return model
 
 
 def _apply(model: Any, decoder: str, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Any:

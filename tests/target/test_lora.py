@@ -227,7 +227,7 @@ def test_an_mxfp4_base_is_dequantised(tmp_path):
         tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 123).byte()
     save_file(tensors, base / "model.safetensors")
     quantise(base, quant_method="mxfp4", dequantize=True)
-    trained = save_adapter(tmp_path / "adapter", base, **Q, target_parameters=["experts.down_proj"])
+    trained = save_adapter(tmp_path / "adapter", base, **Q)
     quantise(base, quant_method="mxfp4")
     check_same(section_of(tmp_path / "adapter"), trained)
 
