@@ -66,7 +66,8 @@ def test_a_real_run_and_its_evaluation_fill_the_report(shown):
         Page(run / "report.html"),
         serve_commands(draft, decoder.draft.config, decoder.target.info),
     )
-    serving = f"vLLM {commands['vllm']} SGLang {commands['sglang']}"
+    serving = f"vLLM {commands['vllm']} SGLang {commands['sglang']} llama.cpp "
+    serving += " ".join(commands["llama.cpp"].split())
     assert run == draft.parent and page["serve"].endswith(serving)
     assert "Step 0 Step 10" in page["change"] and "Optimiser" in page["time"]
     assert len(page.attributes("polyline")) == 2

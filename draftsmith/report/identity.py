@@ -34,6 +34,10 @@ def _config_without_target(draft: Path) -> bytes:
         config = json.loads(content)
         del config["draftsmith"]["target_fingerprint"]
         config["draftsmith"]["format_version"] = 1
+        # These only spell out for llama.cpp what the other keys say.
+        config.pop("input_embedding_scale", None)
+        if config.pop("dspark_block_size", None):
+            del config["dflash_config"]
         return (json.dumps(config, indent=2) + "\n").encode()
     return content
 

@@ -10,6 +10,7 @@ import pytest
 
 from draftsmith.engines.advice import serve_commands
 from draftsmith.formats import read_draft, write_draft
+from draftsmith.report.identity import identify_draft
 from draftsmith.train.job import describe
 from tests import tiny
 from tests.formats.drafts import make_config, make_tensors
@@ -92,6 +93,8 @@ def test_dspark_whose_anchor_does_not_predict_gives_each_runtime_its_own_count(t
     write_draft(tmp_path, config, make_tensors(config, teacher), target)
     keys = json.loads((tmp_path / "config.json").read_text())
     assert (keys["block_size"], keys["dspark_block_size"], keys["dflash_config"]["block_size"]) == (7, 7, 8)
-    del keys["dspark_block_size"], keys["dflash_config"]  # as the first release wrote it
+    draft_id = identify_draft(tmp_path)
+    # As the first release wrote it, it is the same draft.
+    del keys["dspark_block_size"], keys["dflash_config"], keys["input_embedding_scale"]
     (tmp_path / "config.json").write_text(json.dumps(keys))
-    assert read_draft(tmp_path, target).config.depth == 7
+    assert (read_draft(tmp_path, target).config.depth, identify_draft(tmp_path)) == (7, draft_id)
