@@ -15,10 +15,9 @@ from safetensors import SafetensorError
 
 from draftsmith.atomic import replacing
 from draftsmith.data.build import VERSION, build
-from draftsmith.data.find import find
 from draftsmith.data.pack import Pack
 from draftsmith.data.peers import PeerCache, find_peer_cache
-from draftsmith.data.sources import forget_rows, identify
+from draftsmith.data.sources import forget_rows, identify, skipped_files
 from draftsmith.data.split import TABLE, Split, recover_table, source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser
 from draftsmith.data.unusable import UnusableRow
@@ -128,7 +127,7 @@ def prepare(recipe: Recipe) -> Corpus:
     if not peer or peer.read(0).final is not None:
         corpus = _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
         read = recipe.data.validation + ([] if peer or recipe.data.regenerate else recipe.data.train)
-        corpus.summary["skipped_files"] = list(map(str, find(read)[1]))
+        corpus.summary["skipped_files"] = skipped_files(read, recipe)
         return corpus
     logger.warning("%s holds no final hidden states, so there will be no validation.", peer.folder)
     corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
@@ -168,14 +167,16 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
         if not run.regenerated.exists():
             raise UserError(f"{run.regenerated} does not exist yet. Run `draftsmith regenerate` first.")
         data = data.model_copy(update={"train": [str(run.regenerated)], "max_rows": None})
-    content: list = [peer.identify() if peer else identify(data.train), identify(data.validation)]
+    is_early = run.has_first_readers()
+    train = peer.identify() if peer else identify(data.train, is_early)
+    content: list = [train, identify(data.validation, is_early)]
     if given:
         content.append([identify(given.train), given.max_rows])
     tokeniser = RowTokeniser(recipe)
     if (limit := tokeniser.max_length) < data.max_length:
         logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
     key = [VERSION, content, limit, data.max_rows, data.validation_fraction, _identify(tokeniser)]
-    if not (is_early := run.has_first_readers()):
+    if not is_early:
         key += [READERS_VERSION, data.fields]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
     folder = run.tokens / name

@@ -14,8 +14,11 @@ TABLES, TEXT = (".csv", ".tsv"), ".txt"
 HUB_ID = re.compile(r"(hf://)?(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 
 
-def find(sources: list[str]) -> tuple[list[Path | str], list[Path]]:
-    """Files as paths and Hub ids as strings, and the files that a folder or a glob passes over."""
+def find(sources: list[str], is_early: bool = False) -> tuple[list[Path | str], list[Path]]:
+    """Files as paths and Hub ids as strings, and the files that a folder or a glob passes over.
+
+    `is_early` is for a run that the first release began, whose globs took every file.
+    """
     parts: list[Path | str] = []
     skipped: list[Path] = []
     for source in sources:
@@ -29,7 +32,9 @@ def find(sources: list[str]) -> tuple[list[Path | str], list[Path]]:
         found = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
         # A file's own name asks for it, also at the end of a pattern.
         theirs = [file for file in found if file.name == path.name or not is_output(file, base)]
-        files = _choose(theirs, set(matches), path)
+        named = set(matches)
+        early = (file for file in theirs if file in named or suffix(file) in SUFFIXES)
+        files = list(early) if is_early else _choose(theirs, named, path)
         skipped += sorted(set(theirs) - set(files))
         is_file_name = source.lower().endswith((*SUFFIXES, *TABLES, TEXT, ".gz"))
         if files:

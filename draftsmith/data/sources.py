@@ -56,6 +56,10 @@ def count_repeats(groups: list[list[str]], recipe: Recipe | None = None) -> dict
     return {name: sum(each.joiner.counts[name] for each in readers if each.joins) for name in COUNTS}
 
 
+def skipped_files(sources: list[str], recipe: Recipe | None = None) -> list[str]:
+    return list(map(str, find(sources, _is_early(recipe))[1]))
+
+
 def describe_reading(summary: dict) -> list[str]:
     """From the counts of `count_repeats`, and `skipped_files`. An early token cache has neither."""
     lines = []
@@ -78,7 +82,7 @@ def describe_reading(summary: dict) -> list[str]:
 
 def warn_of_reading(sources: list[str], recipe: Recipe | None = None) -> None:
     """For the commands that read rows without preparing them."""
-    summary = count_repeats([sources], recipe) | {"skipped_files": list(map(str, find(sources)[1]))}
+    summary = count_repeats([sources], recipe) | {"skipped_files": skipped_files(sources, recipe)}
     for line in describe_reading(summary):
         logger.warning("%s", printable(line))
 
@@ -88,10 +92,10 @@ def forget_rows() -> None:
     _cached_reader.cache_clear()
 
 
-def identify(sources: list[str]) -> list[str]:
+def identify(sources: list[str], is_early: bool = False) -> list[str]:
     """Strings that change when the content of the sources does."""
     identities = []
-    for part in find(sources)[0]:
+    for part in find(sources, is_early)[0]:
         if isinstance(part, str):
             identities.append(_load_hub(part)._fingerprint)
             continue
@@ -161,21 +165,22 @@ class _Reader:
 
     def _lines(self, part: Path | str) -> Iterator[tuple[int, Any]]:
         try:
-            yield from _read(part, list(self._fields.paths.values()))
+            yield from _read(part, list(self._fields.paths.values()), reads_tables=self.joins)
         except (OSError, EOFError, ValueError, zlib.error) as error:
             raise UserError(f"Cannot read {part}: {error}") from None
 
 
+def _is_early(recipe: Recipe | None) -> bool:
+    return recipe is not None and RunDirectory.of(recipe).has_first_readers()
+
+
 def _reader(sources: list[str], recipe: Recipe | None) -> _Reader:
-    parts = tuple(find(sources)[0])
+    joins = not _is_early(recipe)
+    parts = tuple(find(sources, is_early=not joins)[0])
     files = (part.stat() for part in parts if isinstance(part, Path))
     stamps = tuple((file.st_ino, file.st_size, file.st_mtime_ns) for file in files)
-    if recipe is None:
-        return _cached_reader(parts, stamps, (), True, False)
-    joins = not RunDirectory.of(recipe).has_first_readers()
-    return _cached_reader(
-        parts, stamps, tuple(recipe.data.fields.items()), joins, sources == recipe.data.train
-    )
+    fields = tuple(recipe.data.fields.items()) if recipe else ()
+    return _cached_reader(parts, stamps, fields, joins, bool(recipe and sources == recipe.data.train))
 
 
 @lru_cache(3)
@@ -209,12 +214,12 @@ def _draw(parts: Iterable[Iterator[Row]], wanted: int) -> np.ndarray:
     return keep
 
 
-def _read(part: Path | str, columns: list[str]) -> Iterable[tuple[int, Any]]:
+def _read(part: Path | str, columns: list[str], reads_tables: bool) -> Iterable[tuple[int, Any]]:
     if isinstance(part, str):
         return enumerate(map(_without_nulls, _load_hub(part)), 1)
     if part.suffix.lower() == ".parquet":
         return enumerate(map(_without_nulls, _read_parquet(part)), 1)
-    if suffix(part) not in (*TABLES, TEXT) or holds_json(part):
+    if not reads_tables or suffix(part) not in (*TABLES, TEXT) or holds_json(part):
         return read_json(part)
     return read_prompts(part) if suffix(part) == TEXT else read_table(part, columns)
 

@@ -79,13 +79,16 @@ def recover_table(folder: Path, rows: Iterable[Row], tokeniser: RowTokeniser) ->
     """
     numbers = np.fromfile(folder / "numbers.bin", np.int64)
     with (folder / "dropped.jsonl").open(encoding="utf-8") as file:
-        dropped = {int(json.loads(line)["place"].rpartition(":")[2]) for line in file}
+        places = {json.loads(line)["place"] for line in file}
+    dropped = {int(place.rpartition(":")[2]) for place in places}  # in case the files have moved
     table, done = RowTable(), 0
     for row, following in itertools.pairwise(itertools.chain(rows, [None])):
         assert row
         count = sum(1 for _ in itertools.takewhile(row.number.__eq__, map(int, numbers[done:])))
         is_file_end = following is not None and following.number <= row.number
-        if count and is_file_end and (count > 1 or row.number in dropped):
+        if f"{row.source}:{row.number}" in places:
+            count = 0
+        elif count and is_file_end and (count > 1 or row.number in dropped):
             count = min(count, len(tokeniser(row).samples))
         table.add(count, turn_keys(parse_row(row.value)) if count else [])
         done += count

@@ -99,7 +99,7 @@ def test_a_cache_without_a_split_gets_the_same_one_and_tokenises_only_rows_in_do
     )
     opened = prepare(recipe)
     assert (opened.fingerprint, list(opened.held_out_lines())) == (built.fingerprint, lines)
-    assert max(row.number for row in tokenised) == 2
+    assert max(row.number for row in tokenised) == 1
 
 
 def test_an_edit_during_the_build_cannot_swap_the_held_out_chats(recipe_for, monkeypatch):

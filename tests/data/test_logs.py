@@ -331,8 +331,9 @@ def test_batches_that_share_ids_need_a_folder_each(recipe_for, tmp_path):
         prepare(recipe_for(train=str(tmp_path / "*.jsonl"), max_length=99))
 
 
-def test_a_run_that_began_with_the_first_readers_keeps_them(recipe_for, monkeypatch):
-    recipe = recipe_for([{"messages": A}, {"messages": A + B}])
+def test_a_run_that_began_with_the_first_readers_keeps_them(recipe_for, tmp_path, monkeypatch):
+    (tmp_path / "c.txt").write_text("A glob took this file too,\nand dropped its lines.\n")
+    recipe = recipe_for([{"messages": A}, {"messages": A + B}], train=str(tmp_path / "c*"))
     run = RunDirectory.of(recipe)
     with monkeypatch.context() as patch:
         patch.setattr(RunDirectory, "has_first_readers", lambda run: True)
@@ -340,4 +341,6 @@ def test_a_run_that_began_with_the_first_readers_keeps_them(recipe_for, monkeypa
         early.record_in(run)
     assert len(answers(early)) == 3 and len(answers(prepare(recipe))) == 2
     monkeypatch.setattr(RunDirectory, "saved_steps", lambda run: [4])
-    assert prepare(recipe).fingerprint == early.fingerprint
+    (early.split.folder / "split.safetensors").unlink()  # which the first release did not write
+    monkeypatch.setattr("draftsmith.data.corpus.build", None)
+    assert prepare(recipe).fingerprint == early.fingerprint and early.summary["dropped"] == 2
