@@ -17,7 +17,14 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from draftsmith.data.copies import RowTable
-from draftsmith.data.sources import Row, count_bytes, count_repeats, read_rows
+from draftsmith.data.sources import (
+    Row,
+    count_bytes,
+    count_repeats,
+    describe_reading,
+    read_rows,
+    skipped_files,
+)
 from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
@@ -42,9 +49,8 @@ def build(
         (folder / "dropped.jsonl").open("w", encoding="utf-8") as dropped,
     ):
         writer = _Writer(tokens, mask, dropped)
-        writer.add(
-            data.train, map(tokeniser, rows) if rows else _tokenise(tokeniser, data.train, data.max_rows)
-        )
+        train = map(tokeniser, rows) if rows else _tokenise(tokeniser, data.train, data.max_rows)
+        writer.add(data.train, train, is_files=not rows)
         train_rows = len(writer.keys)
         if data.validation:
             writer.add(data.validation, _tokenise(tokeniser, data.validation, None))
@@ -102,7 +108,7 @@ class _Writer:
         counts.append("without_reasoning")
         self.summary: dict[str, Any] = dict.fromkeys(counts, 0) | {"reasons": Reasons()}
 
-    def add(self, sources: list[str], rows: Iterable[Tokenised]) -> None:
+    def add(self, sources: list[str], rows: Iterable[Tokenised], is_files: bool = True) -> None:
         before = len(self.keys)
         for row in rows:
             self.summary["rows"] += 1
@@ -114,7 +120,8 @@ class _Writer:
         if len(self.keys) == before:
             reasons = self.summary["reasons"]
             lacking = "usable rows" if reasons else "rows"
-            raise reasons.error(f"There are no {lacking} in {', '.join(sources)}.")
+            skipped = describe_reading({"skipped_files": skipped_files(sources) if is_files else []})
+            raise reasons.error(" ".join([f"There are no {lacking} in {', '.join(sources)}.", *skipped]))
 
     def add_extra(self, rows: Iterable[Tokenised]) -> None:
         for row in rows:

@@ -97,6 +97,9 @@ def test_files_beside_the_data_are_skipped_and_named(pattern, recipe_for, tmp_pa
     (folder / "sample.csv").write_text(table())
     recipe = recipe_for(train=str(tmp_path / pattern))
     assert prepare(recipe).summary["rows"] == 3  # the table is all the data there is
+    write_lines(folder / "chats.jsonl", [{"about": "the table"}])
+    with pytest.raises(UserError, match=r"no usable rows .* skipped: .*sample\.csv"):
+        prepare(recipe)
     write_lines(folder / "chats.jsonl", ROWS[:1])
     summary = prepare(recipe).summary
     assert summary["rows"] == 1
