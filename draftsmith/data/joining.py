@@ -157,6 +157,8 @@ def _visible(message: dict) -> tuple:
 def _logged_form(answer: dict) -> bytes | None:
     """None if its copy in a history says it all. Calls stay those of the history, whose results name them."""
     form = {key: item for key, item in answer.items() if key not in ("role", "tool_calls")}
+    if ids := form.get("prompt_token_ids"):  # every turn has them, and text takes less memory than ints
+        form["prompt_token_ids"] = json.dumps(ids, separators=(",", ":"))
     return None if form == {"content": _visible(answer)[1]} else packed(form)
 
 

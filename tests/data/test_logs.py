@@ -141,6 +141,21 @@ def test_each_answer_counts_once(rows, recipe_for):
     assert answers(prepare(recipe_for(rows))) == [f"{letter}!<|im_end|>" for letter in "ABCD"]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_each_answer_of_a_random_tree_of_requests_counts_once_in_its_logged_form(seed, tmp_path):
+    rng, histories, rows = random.Random(seed), [[]], []
+    for number in range(60):
+        history = [*rng.choice(histories), user(rng.choice("ab"))]
+        histories.append([*history, assistant(str(number))])
+        rows += [logged(*history, assistant(str(number), reasoning_content=str(number)))] * rng.randint(1, 2)
+    chats = [
+        parse_row(row.value)
+        for row in read_rows([write_lines(tmp_path / "a.jsonl", rng.sample(rows, len(rows)))])
+    ]
+    trained = [m for chat in chats for m in chat.messages[1::2] if m.get("weight") != 0]
+    assert sorted(int(message["reasoning_content"]) for message in trained) == list(range(60))
+
+
 def test_chats_that_only_share_an_exchange_are_left_alone(recipe_for):
     rows = [{"messages": messages} for messages in (A + B + C, D + B, A + D)]
     assert "".join(answer[0] for answer in answers(prepare(recipe_for(rows)))) == "AABBCDD"
