@@ -29,7 +29,7 @@ TIMED_PACKS = 12 if IS_GPU else 3
 
 @torch.no_grad()
 def as_loaded(model: PreTrainedModel, pack: Pack) -> None:
-    documents = pack.split()
+    documents = pack.documents()
     for batch in [documents] if len(set(pack.lengths)) == 1 else [[each] for each in documents]:
         tokens = torch.from_numpy(np.stack(batch)).to(model.device)
         model.model(input_ids=tokens, use_cache=False, output_hidden_states=True)

@@ -71,7 +71,7 @@ def check_target(folder: Path, shape: str, workload: str) -> None:
         pack = workloads.make_pack(workloads.WORKLOADS[workload], random, info.vocab_size)
         features = source.request(StatesRequest.whole(pack))()
         documents = torch.cat([features.aux, features.final], 1).split(pack.lengths.tolist())
-        for tokens, ours in zip(pack.split(), documents, strict=True):
+        for tokens, ours in zip(pack.documents(), documents, strict=True):
             inputs = torch.from_numpy(tokens).to(ours.device, torch.long)[None]
             output = plain(inputs, use_cache=False, output_hidden_states=True)
             states = [*(output.hidden_states[layer] for layer in layers), output.last_hidden_state]

@@ -20,6 +20,7 @@ from draftsmith.data.pack import Pack
 from draftsmith.ops import flash, kernels
 from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.device import default_device
+from draftsmith.ops.key_rows import KeyRows
 from draftsmith.ops.plain import Chunked
 from draftsmith.target.info import TargetInfo
 from draftsmith.train.micro_batch import choose_anchors
@@ -59,7 +60,11 @@ def prefills(pack: Pack, info: TargetInfo) -> Works:
 
 def drafts(pack: Pack, info: TargetInfo, anchors: int | None, slots: int) -> Works:
     stops = choose_anchors(pack, anchors, [0]).repeat(slots)
-    starts, keys, device = pack.starts[pack.documents[stops - 1]], len(pack.tokens), default_device()
+    starts, keys, device = (
+        pack.starts[pack.documents_of(stops)],
+        KeyRows(pack.paths, pack.ends),
+        default_device(),
+    )
     heads = [each.requires_grad_() for each in random_heads(len(stops), keys, info)]
     grads = (torch.randn_like(heads[0]), torch.randn(heads[0].shape[:2], device=device))
 
@@ -69,11 +74,11 @@ def drafts(pack: Pack, info: TargetInfo, anchors: int | None, slots: int) -> Wor
     if IS_GPU:
         yield "FlexAttention", partial(train, kernels.Flex(BACKEND, starts, stops, keys, device))
     else:
-        yield "Blockwise", partial(train, kernels.Blockwise(BACKEND, starts, stops))
-    yield "Plain", partial(train, Chunked(starts, stops))
+        yield "Blockwise", partial(train, kernels.Blockwise(BACKEND, starts, stops, keys))
+    yield "Plain", partial(train, Chunked(starts, stops, keys))
     if kernels.Runs.suit(starts, stops, keys):
         for name, kernel in flash_kernels(heads).items():
-            yield name, partial(train, kernels.Runs(starts, stops, device, kernel))
+            yield name, partial(train, kernels.Runs(starts, stops, keys, device, kernel))
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ def write_chats(path: Path, workload: Workload, packs: int, vocab_size: int = DR
     with path.open("w") as file:
         for _ in range(packs):
             pack = make_pack(workload, random, vocab_size)
-            for tokens, mask in zip(pack.split(), np.split(1 * pack.mask, pack.starts[1:]), strict=True):
+            for tokens, mask in zip(pack.documents(), pack.split(1 * pack.mask), strict=True):
                 print(json.dumps({"input_ids": tokens.tolist(), "loss_mask": mask.tolist()}), file=file)
 
 

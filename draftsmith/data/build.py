@@ -1,14 +1,18 @@
 """Writes a corpus's files, holding a few bytes a sample in memory.
 
-tokens.bin (int32) and mask.bin (bool) hold the samples end to end. lengths.bin (int32), numbers.bin (int64)
-and held_out.bin (bool) have an entry per sample. corpus.json has the version, fingerprint and summary.
+tokens.bin (int32) and mask.bin (bool) hold the samples end to end, each less the part of its prompt that it
+borrows (see `prefixes.py`). lengths.bin, sizes.bin, parents.bin, shared.bin (int32), numbers.bin (int64) and
+held_out.bin (bool) have an entry per sample. Version 1 borrows nothing, and lacks the three files for that.
+corpus.json has the version, fingerprint and summary.
 split.py adds the files that describe the rows.
 """
 
 import hashlib
 import json
+import os
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,9 +32,10 @@ from draftsmith.data.sources import (
 from draftsmith.data.split import source_rows, write_split
 from draftsmith.data.tokenise import RowTokeniser, Tokenised, count_workers, tokenise
 from draftsmith.data.unusable import Reasons, UnusableRow
+from draftsmith.prefixes import PrefixIndex
 from draftsmith.recipe.schema import DataSection
 
-VERSION = 1
+VERSION = 2
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.02, 256
 TYPICAL_ROW_BYTES = 4096
 
@@ -43,8 +48,19 @@ def build(
     given: DataSection | None = None,
 ) -> None:
     """`rows` stand in for those of `data.train`. The chats of `given` are added for training only."""
+    table = _write_samples(folder, data, tokeniser, rows, given)
+    write_split(folder, table, None if rows else source_rows(data, tokeniser.recipe))
+
+
+def _write_samples(
+    folder: Path,
+    data: DataSection,
+    tokeniser: RowTokeniser,
+    rows: Iterable[Row] | None,
+    given: DataSection | None,
+) -> RowTable:
     with (
-        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "tokens.bin").open("w+b") as tokens,
         (folder / "mask.bin").open("wb") as mask,
         (folder / "dropped.jsonl").open("w", encoding="utf-8") as dropped,
     ):
@@ -64,16 +80,24 @@ def build(
             held_out_rows = np.pad(held_out_rows, (0, len(writer.keys) - len(held_out_rows)))
     samples = np.asarray(writer.table.samples)
     held_out = np.repeat(held_out_rows, samples[samples > 0])
-    (folder / "lengths.bin").write_bytes(writer.lengths.tobytes())
+    index = writer.prefixes
+    columns = {
+        "lengths": index.lengths,
+        "sizes": writer.sizes,
+        "parents": index.parents,
+        "shared": index.shared,
+    }
+    for name, column in columns.items():
+        (folder / f"{name}.bin").write_bytes(column.tobytes())
     (folder / "numbers.bin").write_bytes(writer.numbers.tobytes())
     (folder / "held_out.bin").write_bytes(held_out.tobytes())
-    writer.digest.update(writer.lengths.tobytes() + held_out.tobytes())
+    writer.digest.update(index.lengths.tobytes() + held_out.tobytes())
     summary = writer.summary | {"validation_samples": int(held_out.sum())}
     if not rows:
         summary |= count_repeats([data.train, data.validation], tokeniser.recipe)
     header = {"version": VERSION, "fingerprint": writer.digest.hexdigest()[:16], "summary": summary}
     (folder / "corpus.json").write_text(json.dumps(header, indent=1), "utf-8")
-    write_split(folder, writer.table, None if rows else source_rows(data, tokeniser.recipe))
+    return writer.table
 
 
 def _tokenise(tokeniser: RowTokeniser, sources: list[str], max_rows: int | None) -> Iterator[Tokenised]:
@@ -98,10 +122,17 @@ def _hold_out(keys: np.ndarray, fraction: float | None) -> np.ndarray:
     return held_out
 
 
+def _read_end(file: IO[bytes], ends: array, sample: int, count: int) -> np.ndarray:
+    file.flush()
+    return np.frombuffer(os.pread(file.fileno(), 4 * count, ends[sample] - 4 * count), np.int32)
+
+
 class _Writer:
     def __init__(self, tokens: IO[bytes], mask: IO[bytes], dropped: IO[str]) -> None:
         self.tokens, self.mask, self.dropped = tokens, mask, dropped
-        self.lengths, self.numbers, self.keys = array("i"), array("q"), array("q")
+        self.sizes, self.numbers, self.keys = array("i"), array("q"), array("q")
+        self._ends = array("q")  # in tokens.bin
+        self.prefixes = PrefixIndex(partial(_read_end, tokens, self._ends))
         self.table = RowTable()
         self.digest = hashlib.sha256()
         counts = ["rows", "samples", "tokens", "supervised_tokens", "cut", "without_tool_calls", "dropped"]
@@ -135,10 +166,12 @@ class _Writer:
         self.summary["without_tool_calls"] += row.loses_calls
         self.summary["without_reasoning"] += row.loses_reasoning
         for tokens, mask in row.samples:
-            for file, values in ((self.tokens, tokens.tobytes()), (self.mask, mask.tobytes())):
-                file.write(values)
-                self.digest.update(values)
-            self.lengths.append(len(tokens))
+            first = min(self.prefixes.add(tokens), int(mask.argmax()))
+            for file, values in ((self.tokens, tokens), (self.mask, mask)):
+                file.write(values[first:].tobytes())
+                self.digest.update(values.tobytes())
+            self.sizes.append(len(tokens) - first)
+            self._ends.append(self.tokens.tell())
             self.numbers.append(row.number)
             self.summary["samples"] += 1
             self.summary["tokens"] += len(tokens)

@@ -7,6 +7,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors import SafetensorError
 
 from draftsmith.atomic import replacing
 from draftsmith.data.build import VERSION, build
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.data.peers import PeerCache, find_peer_cache
 from draftsmith.data.sources import forget_rows, identify, skipped_files
@@ -48,20 +50,23 @@ class _Column:
 
 
 class Corpus:
-    """Raises one of DAMAGE if the folder is not a whole cache of this version."""
+    """Raises one of DAMAGE if the folder is not a whole cache of a known version."""
 
     def __init__(self, folder: Path) -> None:
         header = json.loads((folder / "corpus.json").read_text("utf-8"))
-        if header["version"] != VERSION:
-            raise ValueError(f"version {header['version']} is not {VERSION}")
+        if header["version"] not in (1, VERSION):
+            raise ValueError(f"version {header['version']} is not known")
         self.can_validate = True
         self.fingerprint: str = header["fingerprint"]
         self.summary: dict = header["summary"] | {"dropped_file": str(folder / "dropped.jsonl"), "copies": 0}
-        self.lengths = np.fromfile(folder / "lengths.bin", np.int32).astype(np.int64)
+        self.split = Split(folder)
+        self.forest = self._stored = _read_forest(folder, header["version"], self.split.samples)
+        self.lengths = self.forest.lengths
+        self.summary["distinct_tokens"] = int(self.forest.own.sum())
         held_out = np.fromfile(folder / "held_out.bin", bool)
         self._is_trained = ~held_out
         self.train, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-        self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
+        self._starts = np.concatenate([[0], np.cumsum(self._stored.sizes)])
         self._tokens = _Column(folder / "tokens.bin", np.int32)
         self._mask = _Column(folder / "mask.bin", bool)
         self._numbers = _Column(folder / "numbers.bin", np.int64)
@@ -70,8 +75,11 @@ class Corpus:
             and self._tokens.count == self._mask.count == self._starts[-1]
         ):
             raise ValueError("a file is cut short")
-        self.split = Split(folder)
         self._is_left_out = np.zeros_like(self.split.is_shared)  # by row
+
+    def unshare(self) -> None:
+        """Steps are then made of samples, and count all their tokens, as in the first release."""
+        self.forest = ChatForest.unshared(self.lengths)
 
     def leave_out(self, rows: np.ndarray) -> None:
         """These rows stay in the files, but are neither trained nor validated on."""
@@ -101,14 +109,21 @@ class Corpus:
         return self._numbers.read(0, self._numbers.count)
 
     def tokens(self, index: int) -> np.ndarray:
-        return self._tokens.read(self._starts[index], self._starts[index + 1]).astype(np.int64)
+        return self._stored.join(index, self._own_tokens).astype(np.int64)
+
+    def _own_tokens(self, index: int) -> np.ndarray:
+        end = self._starts[index + 1]
+        return self._tokens.read(end - self._stored.own[index], end)
 
     def mask(self, index: int) -> np.ndarray:
         """True where the token is itself the assistant's output."""
-        return self._mask.read(self._starts[index], self._starts[index + 1])
+        stored = self._mask.read(self._starts[index], self._starts[index + 1])
+        return np.append(np.zeros(self.lengths[index] - len(stored), bool), stored)
 
     def pack(self, indices: Sequence[int]) -> Pack:
-        return Pack.of(indices, [self.tokens(i) for i in indices], [self.mask(i) for i in indices])
+        own_tokens = cache(self._own_tokens)
+        tokens = [self._stored.join(index, own_tokens) for index in indices]
+        return Pack.of(indices, tokens, [self.mask(index) for index in indices])
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
         """How often each token is supervised in the train part."""
@@ -121,18 +136,35 @@ class Corpus:
         return counts
 
 
+def _read_forest(folder: Path, version: int, samples_by_row: np.ndarray) -> ChatForest:
+    names = ["lengths"] if version == 1 else ["lengths", "parents", "shared", "sizes"]
+    columns = [np.fromfile(folder / f"{name}.bin", np.int32) for name in names]
+    if any(len(column) != samples_by_row.sum() for column in columns):
+        raise ValueError("a file is cut short")
+    lengths = columns[0].astype(np.int64)
+    if version == 1:
+        return ChatForest.unshared(lengths)
+    parents, shared, sizes = columns[1:]
+    return ChatForest(
+        lengths, parents, shared, sizes, np.arange(len(samples_by_row), dtype=np.int32).repeat(samples_by_row)
+    )
+
+
 def prepare(recipe: Recipe) -> Corpus:
     """Open the recipe's corpus. If there is none yet, one caller builds it while any others wait."""
     peer = find_peer_cache(recipe)
-    if not peer or peer.read(0).final is not None:
-        corpus = _without_copies(_open_or_build(recipe, recipe.data, peer), recipe)
-        read = recipe.data.validation + ([] if peer or recipe.data.regenerate else recipe.data.train)
-        corpus.summary["skipped_files"] = skipped_files(read, recipe)
+    can_validate = not peer or peer.read(0).final is not None
+    data = recipe.data if can_validate else recipe.data.model_copy(update={"validation_fraction": 0})
+    corpus = _open_or_build(recipe, data, peer)
+    if RunDirectory.of(recipe).has_first_readers():
+        corpus.unshare()
+    if peer and not can_validate:
+        logger.warning("%s holds no final hidden states, so there will be no validation.", peer.folder)
+        corpus.can_validate = False
         return corpus
-    logger.warning("%s holds no final hidden states, so there will be no validation.", peer.folder)
-    corpus = _open_or_build(recipe, recipe.data.model_copy(update={"validation_fraction": 0}), peer)
-    corpus.can_validate = False
-    return corpus
+    read = data.validation + ([] if peer or data.regenerate else data.train)
+    corpus.summary["skipped_files"] = skipped_files(read, recipe)
+    return _without_copies(corpus, recipe)
 
 
 def _without_copies(corpus: Corpus, recipe: Recipe) -> Corpus:
@@ -175,7 +207,14 @@ def _open_or_build(recipe: Recipe, data: DataSection, peer: PeerCache | None) ->
     tokeniser = RowTokeniser(recipe)
     if (limit := tokeniser.max_length) < data.max_length:
         logger.info("data.max_length is lowered to the target's limit of %d positions.", limit)
-    key = [VERSION, content, limit, data.max_rows, data.validation_fraction, _identify(tokeniser)]
+    key = [
+        1 if is_early else VERSION,
+        content,
+        limit,
+        data.max_rows,
+        data.validation_fraction,
+        _identify(tokeniser),
+    ]
     if not is_early:
         key += [READERS_VERSION, data.fields]
     name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]

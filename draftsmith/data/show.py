@@ -19,7 +19,8 @@ def print_summary(corpus: Corpus) -> None:
     totals = (
         f"{count(summary['samples'], 'sample')} ({len(corpus.validation):,} for validation) "
         f"from {summary['rows'] - summary['dropped']:,} of {count(summary['rows'], 'row')}: "
-        f"{summary['tokens']:,} tokens, {summary['supervised_tokens']:,} supervised."
+        f"{summary['tokens']:,} tokens, {summary['distinct_tokens']:,} distinct, "
+        f"{summary['supervised_tokens']:,} supervised."
     )
     Console(soft_wrap=True).print(Text("\n".join([totals, *describe_rows(summary)])))
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +65,9 @@ class ChatTemplate:
         return self._encode(renderer.prompt(renderer.adapt(messages), tools), {})
 
     def samples(self, chat: Chat, max_length: int | None = None) -> list[Sample]:
+        return list(self.each_sample(chat, max_length))
+
+    def each_sample(self, chat: Chat, max_length: int | None = None) -> Iterator[Sample]:
         """Every answer after its own prompt. Turns share a sample while each prompt extends the one before.
 
         `max_length` cuts nothing here. It saves the work on turns that would begin past it.
@@ -72,7 +75,7 @@ class ChatTemplate:
         renderer = self.renderer.for_row(chat.template_options)
         messages = renderer.adapt(chat.messages)
         pieces: Pieces = {}
-        samples: list[Sample] = []
+        last = Sample([], [])
         is_full = False
         for turn, logged in enumerate(chat.messages):
             if logged["role"] != "assistant" or turn == 0:
@@ -106,18 +109,19 @@ class ChatTemplate:
                 if is_lost and not renderer.has_output(said | {"reasoning_content": ""}):
                     continue
 
-            extends = bool(samples) and prompt[: len(samples[-1].tokens)] == samples[-1].tokens
-            before = samples.pop() if extends else Sample([], [])
-            mask = before.mask + [False] * (len(prompt) - len(before.mask)) + [True] * len(answer)
-            samples.append(Sample(prompt + answer, mask, before.loses_reasoning or is_lost))
+            if prompt[: len(last.tokens)] != last.tokens:
+                yield last
+                last = Sample([], [])
+            mask = last.mask + [False] * (len(prompt) - len(last.mask)) + [True] * len(answer)
+            last = Sample(prompt + answer, mask, last.loses_reasoning or is_lost)
             is_full = max_length is not None and len(prompt) >= max_length
             if is_full and follows_user:
                 break
-        if not samples and any("weight" in message for message in chat.messages):
+        if not last.tokens and any("weight" in message for message in chat.messages):
             raise UnusableRow(ALL_MARKED_OFF)
-        if not samples:
+        if not last.tokens:
             raise UnusableRow("no answer to train on; data.regenerate=true writes those of data.train only")
-        return samples
+        yield last
 
     def text_sample(self, text: str) -> Sample:
         """Plain text is all supervised. Of a chat that this template has rendered, only the answers are."""

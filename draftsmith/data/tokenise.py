@@ -22,6 +22,7 @@ from draftsmith.data.sources import Row
 from draftsmith.data.template import Sample, load_template
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
+from draftsmith.prefixes import common_length
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.info import longest_sample, read_target
 
@@ -29,6 +30,30 @@ BATCH_ROWS = 64
 MAX_WORKERS = 16
 # A worker spends seconds on imports, so it is started only for this much input.
 BYTES_PER_WORKER = 32 << 20
+NO_TOKENS = np.empty(0, np.int32)
+
+
+class Branches:
+    """A row's samples, as int32 tokens and a bool mask. Each is held without the start that it has in common
+    with the one before, since a template that rewrites history repeats a chat once for each turn."""
+
+    def __init__(self) -> None:
+        self._tails: list[tuple[int, np.ndarray, np.ndarray]] = []
+        self._last = NO_TOKENS
+
+    def append(self, tokens: np.ndarray, mask: np.ndarray) -> None:
+        common = common_length(tokens, self._last) if self._tails else 0
+        self._tails.append((common, tokens[common:].copy(), mask[mask.argmax() :].copy()))
+        self._last = tokens
+
+    def __len__(self) -> int:
+        return len(self._tails)
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        tokens = NO_TOKENS
+        for common, tail, answers in self._tails:
+            tokens = np.concatenate([tokens[:common], tail])
+            yield tokens, np.concatenate([np.zeros(len(tokens) - len(answers), bool), answers])
 
 
 @dataclass
@@ -37,7 +62,7 @@ class Tokenised:
 
     source: str
     number: int
-    samples: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # int32 tokens, bool mask
+    samples: Branches = field(default_factory=Branches)
     key: int = 0  # a hash of the row's first message, which decides its side of the split
     turn_keys: list[int] = field(default_factory=list)  # by which its copies are found
     is_cut: bool = False
@@ -58,12 +83,12 @@ class RowTokeniser:
         try:
             parsed = parse_row(row.value)
             opening: object
+            samples: Iterable[Sample]
             if isinstance(parsed, Chat):
-                samples = self.template.samples(parsed, limit)
+                samples = self.template.each_sample(parsed, limit)
                 opening = next(message["content"] for message in parsed.messages if message["role"] == "user")
                 has_calls = any("tool_calls" in message for message in parsed.messages)
                 result.loses_calls = has_calls and not self.template.renderer.renders_calls
-                result.loses_reasoning = any(sample.loses_reasoning for sample in samples)
             elif isinstance(parsed, Completion):
                 samples, opening = [completion_sample(parsed, self.template)], parsed.prompt
             elif isinstance(parsed, Text):
@@ -72,14 +97,17 @@ class RowTokeniser:
                 samples, opening = [Sample(parsed.ids, parsed.mask)], parsed.ids
             result.key = int.from_bytes(hashlib.sha256(str(opening).encode()).digest()[:7])
             result.turn_keys = turn_keys(parsed)
-            result.is_cut = any(True in sample.mask[limit:] for sample in samples)
-            result.samples = [fitted for sample in samples if (fitted := self._fit(sample, limit))]
+            for sample in samples:
+                result.is_cut |= True in sample.mask[limit:]
+                result.loses_reasoning |= sample.loses_reasoning
+                if fitted := self._fit(sample, limit):
+                    result.samples.append(*fitted)
             if not result.samples and result.is_cut:
                 raise UnusableRow("no answer is left within data.max_length")
             if not result.samples:
                 raise UnusableRow("no two adjacent tokens are supervised")
         except UnusableRow as problem:
-            result.problem = problem
+            return Tokenised(row.source, row.number, problem=problem)
         return result
 
     def _fit(self, sample: Sample, limit: int) -> tuple[np.ndarray, np.ndarray] | None:

@@ -20,6 +20,7 @@ from draftsmith.ops.attention import QueryRanges, choose_kernel
 from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import to_device, upcast_dtype
 from draftsmith.ops.kernels import Kernel
+from draftsmith.ops.key_rows import KeyRows
 
 
 class ShardedQueryRanges(QueryRanges):
@@ -29,7 +30,7 @@ class ShardedQueryRanges(QueryRanges):
 
     def __init__(self, everyone: list[QueryRanges], rows: list[np.ndarray], group: SequenceGroup) -> None:
         own = everyone[group.all.rank]
-        super().__init__(own.starts, own.stops, own.host_positions, own.context_rows, own.device)
+        super().__init__(own.starts, own.stops, own.host_positions, own.keys, own.device)
         width = group.ulysses.size
         self.group, self.own_rows = group, rows[group.all.rank]
         self.stations = [everyone[first : first + width] for first in range(0, len(everyone), width)]
@@ -37,7 +38,7 @@ class ShardedQueryRanges(QueryRanges):
 
     @cached_property
     def last_rows(self) -> Tensor:
-        held = np.searchsorted(self.own_rows, self.stops - 1)
+        held = np.searchsorted(self.own_rows, self.keys.paths[self.stops - 1])
         return to_device(held.clip(max=len(self.own_rows) - 1), self.device)  # only a filler misses
 
     def share(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,12 +53,12 @@ class ShardedQueryRanges(QueryRanges):
 
     def _build_kernel(self, backend: Backend, window: int | None, offsets: range) -> Kernel:
         ring, ulysses = self.group.ring, self.group.ulysses
-        key_rows = np.sort(np.concatenate(self.station_rows))
+        keys, places = self.keys.held(np.sort(np.concatenate(self.station_rows)))
         visitors = []
         for distance in range(ring.size):
             station = self.stations[(ring.rank - distance) % ring.size]
             bounds = np.concatenate([ranges.bounds(window, offsets) for ranges in station], axis=1)
-            visitors.append(_Visitor(backend, np.searchsorted(key_rows, bounds), len(key_rows), self.device))
+            visitors.append(_Visitor(backend, np.searchsorted(places, bounds), keys, self.device))
         counts = [len(ranges.stops) * len(offsets) for ranges in self.stations[ring.rank]]
 
         def kernel(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ def _heads_for_rows(tensor: Tensor, counts: list[int], group: Group) -> Tensor:
 class _Visitor:
     """One station's queries against this station's keys, of which some of them may see none."""
 
-    def __init__(self, backend: Backend, bounds: np.ndarray, keys: int, device: torch.device) -> None:
+    def __init__(self, backend: Backend, bounds: np.ndarray, keys: KeyRows, device: torch.device) -> None:
         seeing = np.flatnonzero(bounds[0] < bounds[1])
         self.count, self.seeing = bounds.shape[1], to_device(seeing, device)
         starts, stops = bounds[:, seeing]

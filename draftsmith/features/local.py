@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.features.source import HiddenStates, StatesRequest
-from draftsmith.ops.device import to_device
+from draftsmith.ops.device import take_rows
 from draftsmith.target.info import CaptureSpec
 from draftsmith.target.model import Target
 from draftsmith.target.prefill import Prefill
@@ -25,17 +24,15 @@ class LocalSource:
 
     def _capture(self, request: StatesRequest) -> HiddenStates:
         pack, with_final = request.pack, len(request.final_rows) > 0
-        inputs = to_device(np.stack([pack.tokens, pack.positions]), self.prefill.target.device)
-        passes = self.prefill.passes(pack.lengths.tolist())
-        outputs = [
-            self.prefill.run(part[:1], part[1:], lengths, self.aux_layers, with_final)
-            for part, lengths in zip(inputs.split(list(map(sum, passes)), 1), passes, strict=True)
-        ]
-        aux, final = zip(*outputs, strict=True)
-        final_states = _take(final, request.final_rows) if with_final else None
-        return HiddenStates(_take(aux, request.aux_rows), final_states)
+        aux, final = [], []
+        for first, part in self.prefill.passes(pack):
+            part_aux, part_final = self.prefill.run(part, self.aux_layers, with_final)
+            own = slice(pack.shared[first], None)  # a target that cannot share has run the borrowed rows too
+            aux.append(part_aux[0, own])
+            final += [part_final[0, own]] if with_final else []
+        final_states = take_rows(_joined(final), request.final_rows) if with_final else None
+        return HiddenStates(take_rows(_joined(aux), request.aux_rows), final_states)
 
 
-def _take(parts: tuple[Tensor, ...], rows: np.ndarray) -> Tensor:
-    states = (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[0]
-    return states if len(rows) == len(states) else states.index_select(0, to_device(rows, states.device))
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

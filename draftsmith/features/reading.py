@@ -15,25 +15,47 @@ from torch import Tensor
 
 from draftsmith.data.pack import Pack
 from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.prefixes import Forest
 from draftsmith.transport.record import Layout
 
 _spare_memory: dict[int, SimpleQueue[mmap.mmap]] = {}  # a pool of free blocks, by the log2 of their size
 
 
 class RowRange(NamedTuple):
-    """Consecutive rows of one document."""
+    """Consecutive rows of one record."""
 
-    document: int
-    row: int  # the first, within the document
+    record: int
+    row: int  # the first, within the record
     size: int
     destination: int  # the index of the first among the rows asked for
 
 
-def find_ranges(pack: Pack, rows: np.ndarray) -> list[RowRange]:
-    documents = pack.documents[rows]
-    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(documents, prepend=-1) != 0))
-    fields = [documents[starts], pack.positions[rows[starts]], np.diff(starts, append=len(rows)), starts]
-    return [RowRange(*row) for row in np.stack(fields, 1).tolist()]
+class Records(NamedTuple):
+    """Where a store has a pack's hidden states."""
+
+    forest: Forest  # of the store's records
+    indices: np.ndarray  # the record of each of the pack's documents
+
+    @classmethod
+    def whole(cls, pack: Pack) -> "Records":
+        """Record i is all of document i."""
+        return cls(Forest.unshared(pack.lengths), np.arange(len(pack.lengths)))
+
+    def ranges(self, pack: Pack, rows: np.ndarray) -> list[RowRange]:
+        owners, ranges = pack.owners[rows], []
+        starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(owners, prepend=-1) != 0))
+        fields = [
+            self.indices[owners[starts]],
+            pack.positions[rows[starts]],
+            np.diff(starts, append=len(rows)),
+            starts,
+        ]
+        for index, position, size, destination in np.stack(fields, 1).tolist():
+            for record, count in self.forest.pieces(index, position + size):
+                ahead = int(self.forest.shared[record]) - position  # of the first row that is wanted
+                if (row := max(-ahead, 0)) < count:
+                    ranges.append(RowRange(record, row, count - row, destination + max(ahead, 0)))
+        return ranges
 
 
 def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -53,34 +75,47 @@ def _host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
     return torch.from_numpy(array).view(dtype).view(shape)
 
 
-def gather(pack: Pack, rows: np.ndarray, documents: Sequence[Tensor], device: torch.device) -> Tensor:
-    """From each document's [rows, ...] tensor in host memory or a mapped file. No other row is touched."""
-    return gather_slots(pack, rows, [documents], device)[:, 0]
+def gather(ranges: list[RowRange], records: Sequence[Tensor], device: torch.device) -> Tensor:
+    """From each record's [rows, ...] tensor in host memory or a mapped file. No other row is touched."""
+    return gather_slots(ranges, [records], device)[:, 0]
 
 
-def gather_slots(
-    pack: Pack, rows: np.ndarray, slots: Sequence[Sequence[Tensor]], device: torch.device
-) -> Tensor:
-    """[rows, slots, ...], where each slot has its own tensor for each document."""
-    gathered = _host_tensor((len(rows), len(slots), *slots[0][0].shape[1:]), slots[0][0].dtype, device)
-    for document, row, size, start in find_ranges(pack, rows):
-        for slot, documents in enumerate(slots):
-            gathered[start : start + size, slot] = documents[document][row : row + size]
+def gather_slots(ranges: list[RowRange], slots: Sequence[Sequence[Tensor]], device: torch.device) -> Tensor:
+    """[rows, slots, ...], where each slot has its own tensor for each record."""
+    rows = sum(part.size for part in ranges)
+    gathered = _host_tensor((rows, len(slots), *slots[0][0].shape[1:]), slots[0][0].dtype, device)
+    for record, row, size, start in ranges:
+        for slot, records in enumerate(slots):
+            gathered[start : start + size, slot] = records[record][row : row + size]
     return gathered.to(device, non_blocking=True)
 
 
 def read_mapped(
-    layout: Layout, request: StatesRequest, records: Sequence[Tensor], device: torch.device
+    layout: Layout,
+    request: StatesRequest,
+    records: Records,
+    view: Callable[[int], Tensor],
+    device: torch.device,
 ) -> HiddenStates:
-    """`records` holds a `layout.view` for each document."""
-    aux = gather(request.pack, request.aux_rows, [record[:, :-1] for record in records], device)
-    final = gather(request.pack, request.final_rows, [record[:, -1] for record in records], device)
-    return HiddenStates(layout.decode(aux).flatten(1), layout.decode(final) if len(final) else None)
+    """`view(record)` is its `layout.view`."""
+
+    def read(rows: np.ndarray, slots: slice) -> Tensor:
+        gathered = _host_tensor((len(rows), slots.stop - slots.start, layout.row_bytes), torch.uint8, device)
+        for record, row, size, start in records.ranges(request.pack, rows):
+            gathered[start : start + size] = view(record)[row : row + size, slots]
+        return layout.decode(gathered.to(device, non_blocking=True)).flatten(1)
+
+    aux = read(request.aux_rows, slice(0, layout.final_slot))
+    has_final = len(request.final_rows) > 0
+    return HiddenStates(
+        aux, read(request.final_rows, slice(layout.final_slot, layout.slots)) if has_final else None
+    )
 
 
 def read_ranges(
     layout: Layout,
     request: StatesRequest,
+    records: Records,
     fill: Callable[[int, list[RowRange]], None],
     buffer: Tensor,
     device: torch.device,
@@ -88,7 +123,7 @@ def read_ranges(
     """`fill(slot, ranges)` brings those rows of one slot into the buffer, each range to its destination."""
 
     def read(rows: np.ndarray, slots: range) -> Tensor:
-        ranges = find_ranges(request.pack, rows)
+        ranges = records.ranges(request.pack, rows)
         shape = (len(rows), len(slots), layout.hidden_size)
         if device.type == "cuda":
             states = torch.empty(shape, dtype=layout.dtype, device=device)

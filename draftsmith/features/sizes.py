@@ -26,7 +26,7 @@ class StreamSizes:
 
 
 def pack_rows(recipe: Recipe, longest: int) -> int:
-    """`longest` is the longest sample's length."""
+    """`longest` is the most rows that a pack needs, whatever the recipe asks."""
     return max(recipe.train.pack_tokens, longest)
 
 

@@ -33,9 +33,9 @@ class StatesRequest:
         return cls(pack, rows, rows, name)
 
     def only(self, is_chosen: np.ndarray) -> "StatesRequest":
-        """The same request, for only some of the pack's documents."""
-        keeps = is_chosen[self.pack.documents]
-        aux, final = ((np.cumsum(keeps) - 1)[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
+        """The same request, for only the rows that some of the pack's documents own."""
+        keeps, moved = is_chosen[self.pack.owners], np.cumsum(self.pack.rows_of(is_chosen)) - 1
+        aux, final = (moved[rows[keeps[rows]]] for rows in (self.aux_rows, self.final_rows))
         return replace(
             self,
             pack=self.pack.select(is_chosen),
@@ -52,11 +52,10 @@ class HiddenStates:
     aux: Tensor  # [rows, aux layers * hidden size], shallowest first
     final: Tensor | None  # [rows, hidden size], after the final norm; None if no row was asked for
 
-    def by_document(self, pack: Pack) -> tuple[Tensor, ...]:
-        """Of a whole pack: [rows, aux layers + 1, hidden size] for each document."""
+    def by_slot(self) -> Tensor:
+        """Of a whole pack: [rows, aux layers + 1, hidden size]."""
         assert self.final is not None
-        slots = torch.cat([self.aux, self.final], 1).unflatten(1, (-1, self.final.shape[1]))
-        return slots.split(pack.lengths.tolist())
+        return torch.cat([self.aux, self.final], 1).unflatten(1, (-1, self.final.shape[1]))
 
 
 class FeatureSource(Protocol):

@@ -15,6 +15,7 @@ from draftsmith.models.rotary import Rotary
 from draftsmith.ops.attention import QueryRanges
 from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import upcast
+from draftsmith.ops.key_rows import KeyRows
 from draftsmith.ops.losses import Scores
 from draftsmith.ops.matmul import project
 from draftsmith.target.teacher import Teacher
@@ -107,13 +108,17 @@ class Draft(Module, ABC):
         """Decoding: add the rows that the target has just verified."""
         known = context.rows if context else 0
         stops = known + 1 + np.arange(len(aux))
-        ranges = QueryRanges(np.zeros_like(stops), stops, stops, known + len(aux), aux.device)
+        ranges = QueryRanges(
+            np.zeros_like(stops), stops, stops, KeyRows.unshared(known + len(aux)), aux.device
+        )
         return self.encode(aux.to(self.norm.weight.dtype), next_tokens, ranges, context)
 
     def next_range(self, context: Context) -> QueryRanges:
         """That of the round after the context's last row."""
         stops = np.array([context.rows])
-        return QueryRanges(np.array([0]), stops, stops, context.rows, self.norm.weight.device)
+        return QueryRanges(
+            np.array([0]), stops, stops, KeyRows.unshared(context.rows), self.norm.weight.device
+        )
 
     def over_target_ids(self, logits: Tensor) -> Tensor:
         logits, kept = upcast(logits), self.kept_ids

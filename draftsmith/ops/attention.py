@@ -11,11 +11,12 @@ from draftsmith.ops import kernels
 from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import to_device, upcast
 from draftsmith.ops.flash import find_flash
+from draftsmith.ops.key_rows import KeyRows
 from draftsmith.ops.plain import Chunked
 
 
 class QueryRanges:
-    """Range n sees the context rows from starts[n], where its document begins, up to stops[n]. The token
+    """Range n sees the context's places from starts[n], where its document begins, up to stops[n]. The token
     after them is at positions[n]. A round's range stops at its anchor."""
 
     holds_whole_context = True
@@ -25,11 +26,11 @@ class QueryRanges:
         starts: np.ndarray,
         stops: np.ndarray,
         positions: np.ndarray,
-        context_rows: int,
+        keys: KeyRows,
         device: torch.device,
     ) -> None:
         self.starts, self.stops, self.host_positions = starts, stops, positions
-        self.context_rows, self.device = context_rows, device
+        self.keys, self.device = keys, device
         self._kernels: dict[tuple, Callable[..., tuple[Tensor, Tensor]]] = {}
 
     @cached_property
@@ -38,7 +39,7 @@ class QueryRanges:
 
     @cached_property
     def last_rows(self) -> Tensor:
-        return to_device(self.stops - 1, self.device)
+        return to_device(self.keys.paths[self.stops - 1], self.device)
 
     def bounds(self, window: int | None, offsets: range) -> np.ndarray:
         """Starts and stops of one query per range and offset, at the range's position plus that offset."""
@@ -63,7 +64,7 @@ class QueryRanges:
             queries = np.arange(len(starts))
             firsts = queries - queries % len(offsets)
             private = np.stack([firsts, queries + 1 if causal else firsts + len(offsets)])
-            flex = kernels.Flex(backend, starts, stops, self.context_rows, self.device, private)
+            flex = kernels.Flex(backend, starts, stops, self.keys, self.device, private)
             self._kernels[key] = _metered(backend, starts, stops, flex)
         return self._kernels[key]
 
@@ -73,10 +74,10 @@ class QueryRanges:
 
     def _build_kernel(self, backend: Backend, window: int | None, offsets: range) -> kernels.Kernel:
         starts, stops = self.bounds(window, offsets)
-        return choose_kernel(backend, starts, stops, self.context_rows)
+        return choose_kernel(backend, starts, stops, self.keys)
 
 
-def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: int) -> kernels.Kernel:
+def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: KeyRows) -> kernels.Kernel:
     """The choice waits for the first call, since it depends on the heads."""
     kernel = None
 
@@ -84,12 +85,12 @@ def choose_kernel(backend: Backend, starts: np.ndarray, stops: np.ndarray, keys:
         for name in backend.kernels.attention:
             flash = find_flash(backend, queries, values) if name == "flash" else None
             if flash and kernels.Runs.suit(starts, stops, keys):
-                return kernels.Runs(starts, stops, queries.device, flash)
+                return kernels.Runs(starts, stops, keys, queries.device, flash)
             if name == "blockwise" and not backend.is_gpu(queries):
-                return kernels.Blockwise(backend, starts, stops)
+                return kernels.Blockwise(backend, starts, stops, keys)
             if name == "flex":
                 return kernels.Flex(backend, starts, stops, keys, queries.device)
-        return Chunked(starts, stops)
+        return Chunked(starts, stops, keys)
 
     def chosen(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal kernel

@@ -63,3 +63,10 @@ def argmax(logits: Tensor) -> Tensor:
     if logits.device.type != "cpu" or torch.compiler.is_compiling():
         return logits.argmax(-1)
     return torch.as_tensor(logits.float().numpy().argmax(-1))  # numpy's is vectorised, and torch's is not
+
+
+def take_rows(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    """A view if the rows are consecutive."""
+    if len(rows) and (np.diff(rows) == 1).all():
+        return tensor[rows[0] : rows[-1] + 1]
+    return tensor.index_select(0, to_device(rows, tensor.device))

@@ -1,4 +1,4 @@
-"""Kernels for the context half of attention: query n sees the keys from starts[n] up to stops[n].
+"""Kernels for the context half of attention: query n sees the places from starts[n] up to stops[n].
 
 Each takes [rows, heads, head_dim] and returns the output with its log-sum-exp, both differentiable.
 No range is empty.
@@ -20,6 +20,7 @@ from draftsmith.ops.backend import Backend
 from draftsmith.ops.compiler import alias
 from draftsmith.ops.device import to_device, upcast_dtype
 from draftsmith.ops.flash import Flash, Segments, absorb_lse_gradient
+from draftsmith.ops.key_rows import KeyRows
 
 WIDE_HEADS_SHARED_MEMORY = 151_552  # bytes that torch's FlexAttention tiles can need at a head width of 256
 
@@ -39,7 +40,7 @@ class Blockwise:
 
     BLOCK = 192
 
-    def __init__(self, backend: Backend, starts: np.ndarray, stops: np.ndarray) -> None:
+    def __init__(self, backend: Backend, starts: np.ndarray, stops: np.ndarray, keys: KeyRows) -> None:
         self.backend = backend
         breaks = np.flatnonzero((starts[1:] >= stops[:-1]) | (stops[1:] < stops[:-1])) + 1
         self.blocks = []
@@ -48,7 +49,10 @@ class Blockwise:
             for rows in map(slice, edges[:-1], edges[1:]):
                 span = np.arange(starts[rows].min(), stops[rows].max())
                 hidden = (span < starts[rows, None]) | (span >= stops[rows, None])
-                self.blocks.append((rows, slice(span[0], span[-1] + 1), torch.from_numpy(hidden)))
+                path = keys.paths[span]
+                is_run = (np.diff(path) == 1).all()  # then its keys need no copy
+                key_rows = slice(path[0], path[-1] + 1) if is_run else torch.from_numpy(path)
+                self.blocks.append((rows, key_rows, torch.from_numpy(hidden)))
         self._biases: list[Tensor] = []
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,19 +103,21 @@ class Runs:
 
     MAX_COPIES = 3  # of the context's keys, over all runs
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device, flash: Flash) -> None:
+    def __init__(
+        self, starts: np.ndarray, stops: np.ndarray, keys: KeyRows, device: torch.device, flash: Flash
+    ) -> None:
         firsts, lasts = self._find(starts, stops)
         lows, highs = starts[firsts], stops[lasts]
         self.flash = flash
         self.segments = Segments.of((lasts + 1 - firsts).tolist(), (highs - lows).tolist(), device)
         self.window = int((stops - starts).max()) if (starts[lasts] > lows).any() else None
-        self.key_rows = to_device(np.concatenate(list(map(np.arange, lows, highs))), device)
+        self.key_rows = to_device(keys.paths[np.concatenate(list(map(np.arange, lows, highs)))], device)
 
     @classmethod
-    def suit(cls, starts: np.ndarray, stops: np.ndarray, keys: int) -> bool:
+    def suit(cls, starts: np.ndarray, stops: np.ndarray, keys: KeyRows) -> bool:
         """Any ranges can be cut into runs, but a block draft's would be one query long."""
         firsts, lasts = cls._find(starts, stops)
-        return (stops[lasts] - starts[firsts]).sum() <= cls.MAX_COPIES * keys
+        return (stops[lasts] - starts[firsts]).sum() <= cls.MAX_COPIES * keys.rows
 
     @staticmethod
     def _find(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,30 +145,44 @@ class Flex:
         backend: Backend,
         starts: np.ndarray,
         stops: np.ndarray,
-        keys: int,
+        keys: KeyRows,
         device: torch.device,
         private_bounds: np.ndarray | None = None,
     ) -> None:
         self.backend = backend
-        self.rows, self.span = _round_up(len(starts), self.MIN_LENGTHS[0]), self.key_rows(keys)
-        if private_bounds is None:
-            self.mask = self._make_mask(starts[None], stops[None], self.span, device)
-        else:
-            lows, highs = np.stack([(starts, stops), private_bounds + self.span], axis=1)
-            self.mask = self._make_mask(lows, highs, self.span + self.rows, device)
+        self.rows, self.span = _round_up(len(starts), self.MIN_LENGTHS[0]), self.key_rows(keys.rows)
+        ranges = [keys.outer_bounds(starts, stops)]
+        if private_bounds is not None:
+            ranges.append(private_bounds + self.span)
+        count = self.span + (len(ranges) - 1) * self.rows
+        ends = np.pad(keys.ends, (0, count - keys.rows), constant_values=count)
+        lows, highs = np.stack(ranges, axis=1)
+        self.mask = self._make_mask(lows, highs, ends, device)
 
     @classmethod
     def key_rows(cls, keys: int) -> int:
         return _round_up(keys, cls.MIN_LENGTHS[1])
 
-    def _make_mask(self, lows: np.ndarray, highs: np.ndarray, keys: int, device: torch.device) -> BlockMask:
+    def _make_mask(
+        self, lows: np.ndarray, highs: np.ndarray, ends: np.ndarray, device: torch.device
+    ) -> BlockMask:
         """`lows` and `highs` are [ranges of each query, queries]."""
-        padding, by_block = ((0, 0), (0, self.rows - lows.shape[1])), (len(lows), -1, self.BLOCK, 1)
+        keys, by_block = len(ends), (len(lows), -1, self.BLOCK, 1)
+        padding = ((0, 0), (0, self.rows - lows.shape[1]))
+        least_highs = np.pad(highs, padding, "edge").reshape(by_block).min(2)
         lows = np.pad(lows, padding, constant_values=keys).reshape(by_block)
         highs = np.pad(highs, padding).reshape(by_block)
-        edges = np.arange(0, keys, self.BLOCK)
-        touched = ((lows.min(2) < edges + self.BLOCK) & (highs.max(2) > edges)).any(0)
-        full = ((lows.max(2) <= edges) & (highs.min(2) >= edges + self.BLOCK)).any(0)
+        edges, block_ends = np.arange(0, keys, self.BLOCK), ends.reshape(-1, self.BLOCK)
+        # A block of other branches lies within the bounds, but ends before any of these queries' paths does.
+        touched = (
+            (lows.min(2) < edges + self.BLOCK) & (highs.max(2) > edges) & (least_highs <= block_ends.max(1))
+        )
+        full = (
+            (lows.max(2) <= edges)
+            & (highs.min(2) >= edges + self.BLOCK)
+            & (highs.max(2) <= block_ends.min(1))
+        )
+        touched, full = touched.any(0), full.any(0)
         partial = touched & ~full
 
         def send(array: np.ndarray) -> Tensor:
@@ -173,9 +193,11 @@ class Flex:
             tables[f"{name}_num_blocks"] = send(blocks.sum(1)[None, None])
             tables[f"{name}_indices"] = send(np.argsort(~blocks, axis=1, kind="stable")[None, None])
         bounds = [(send(low.ravel()), send(high.ravel())) for low, high in zip(lows, highs, strict=True)]
+        key_ends = send(ends)
 
         def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return reduce(or_, [(key >= low[query]) & (key < high[query]) for low, high in bounds])
+            within = reduce(or_, [(key >= low[query]) & (key < high[query]) for low, high in bounds])
+            return within & (bounds[0][1][query] <= key_ends[key])
 
         return BlockMask(
             seq_lengths=(self.rows, keys), **tables, BLOCK_SIZE=(self.BLOCK, self.BLOCK), mask_mod=is_visible

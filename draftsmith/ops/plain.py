@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from draftsmith.ops.device import to_device, upcast
+from draftsmith.ops.key_rows import KeyRows
 
 
 class Chunked:
@@ -13,8 +14,8 @@ class Chunked:
 
     MAX_SCORES = 1 << 26
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
-        self.starts, self.stops = starts, stops
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, keys: KeyRows) -> None:
+        (self.starts, self.stops), self.ends = keys.outer_bounds(starts, stops), keys.ends
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         span = int(self.stops.max() - self.starts.min())
@@ -33,7 +34,7 @@ class Chunked:
         low, high = int(starts.min()), int(stops.max())
         span = torch.arange(low, high, device=queries.device)
         lows, highs = (to_device(bounds, span.device)[:, None] for bounds in (starts, stops))
-        is_hidden = (span < lows) | (span >= highs)
+        is_hidden = (span < lows) | (span >= highs) | (highs > to_device(self.ends[low:high], span.device))
         grouped = upcast(queries).unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
         scores = torch.einsum("nkgd,tkd->nkgt", grouped, upcast(keys[low:high]))
         scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)

@@ -62,7 +62,7 @@ def make_plan(
     node_ranks = min(trainers, NODE_GPUS)
     reuse = plan_reuse(fitted.job, estimate, workload, machine, trainers, node_ranks, start=0)
     if reuse:
-        estimate = with_read_ahead(fitted.job, estimate, workload.longest)
+        estimate = with_read_ahead(fitted.job, estimate, workload.forest.widest)
     storage, kept = _storage(fitted, estimate, reuse)
     timing = Timing(fitted, tflops or machine.sustained_tflops)
     stages, time_notes = timing.whole_job(answers, kept, nodes=math.ceil(trainers / node_ranks))
@@ -91,6 +91,8 @@ def make_plan(
         **storage,
         "steps": steps,
         "tokens": tokens,
+        "data_tokens": int(workload.lengths.sum()),
+        "distinct_data_tokens": int(workload.forest.own.sum()),
         "tokens_per_step": schedule.tokens_per_step,
         **_speed(timing, tokens),
         "answer_tokens": answers.answer_tokens if answers else None,
@@ -124,7 +126,7 @@ def _storage(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Host memory and disk, and the samples whose hidden states are kept."""
     recipe, job, data = setting.recipe, setting.job, setting.workload
-    host = host_bytes(job, estimate, data.longest, min(setting.ranks, NODE_GPUS))
+    host = host_bytes(job, estimate, data.forest.widest, min(setting.ranks, NODE_GPUS))
     disk = {
         "checkpoints": (recipe.train.keep_checkpoints + 1)
         * (recipe.parallel.shards or setting.ranks)
@@ -133,13 +135,13 @@ def _storage(
     }
     storage = {"host_bytes": host, "disk_bytes": disk}
     if recipe.engine.backend == "cache":
-        disk["feature_cache"] = sizes.cache_bytes(job.capture_spec, recipe, int(data.lengths.sum()))
+        disk["feature_cache"] = sizes.cache_bytes(job.capture_spec, recipe, int(data.forest.own.sum()))
         return storage, data.train[:0]
-    wanted = (
+    wanted = data.forest.with_owners(
         reuse.samples if reuse and not recipe.cache.has_tiers else np.union1d(data.validation, data.train)
     )
     token_bytes = job.capture_spec.layout(recipe.cache.fp8 and recipe.cache.has_tiers).token_bytes
-    edges = np.cumsum(data.lengths[wanted]) * token_bytes
+    edges = np.cumsum(data.forest.own[wanted]) * token_bytes
     budget = reuse.budget(_free_host_memory(setting)) if reuse else int((recipe.cache.memory_gib or 0) * GIB)
     host["feature_tier"] = min(budget, int(edges[-1]))
     disk["feature_tier"] = min(int(recipe.cache.disk_gib * GIB), int(edges[-1]) - host["feature_tier"])
@@ -157,7 +159,12 @@ def _free_host_memory(setting: Setting) -> int:
 
 def _speed(timing: Timing, tokens: int) -> dict[str, Any]:
     """Of the draft and the prefill alone, with no hidden states reused."""
-    setting, draft, target, tflops = timing.setting, timing.draft, timing.prefill, timing.tflops
+    setting, draft, target, tflops = (
+        timing.setting,
+        timing.draft,
+        timing.rows_per_token * timing.prefill,
+        timing.tflops,
+    )
     recipe = setting.recipe
     is_local = recipe.engine.backend == "local"
     rate = setting.ranks / (draft + target if is_local else draft)

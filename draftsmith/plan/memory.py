@@ -98,7 +98,7 @@ class Setting:
         tiling = choose_tiling(self.job.config, self.recipe.train, self.machine.gpus > 0)
         explicit = self.changed("train", tile_rows=tiling.tile_rows, chunk_rows=tiling.chunk_rows)
         world, section = silent_world(self.recipe.parallel, self.ranks, rank), self.recipe.train
-        work = SampleWork.of(self.job.config, self.recipe, self.workload.mask)
+        work = SampleWork.of(self.job.config, self.recipe, self.workload)
         training = self.workload.heaviest_packs(
             section, tiling, work, world.data.size, world.sequence.all.size
         )
@@ -115,12 +115,12 @@ class Setting:
         if recipe.engine.backend == "local":
             target = self.target.whole
             captured = len(pack.tokens) * spec.layout().token_bytes
-            prefill = captured + max(self.target.prefill(pack.lengths.tolist()), step.features)
+            prefill = captured + max(self.target.prefill(pack), step.features)
             if not is_gpu and self.job.target.dtype == torch.bfloat16 and has_fast_bf16():
                 head = self.job.target.vocab_size * self.job.target.hidden_size * 2
                 step = replace(step, frozen=step.frozen + target.dense + head)  # again, in oneDNN's layout
         if recipe.engine.backend != "local" or recipe.cache.has_tiers:
-            stream = sizes.stream_sizes(spec, recipe, self.workload.longest)
+            stream = sizes.stream_sizes(spec, recipe, self.workload.forest.widest)
             prefetched = stream.prefetched // world.sequence.all.size
             transport = sizes.READ_BUFFERS * stream.read_buffer if is_streamed(recipe) else 0
         return MemoryEstimate(

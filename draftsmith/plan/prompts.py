@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftsmith.data.build import HELD_OUT_SHARE, MAX_HELD_OUT
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.sources import Row, read_rows
 from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.data.unusable import UnusableRow
@@ -48,7 +49,9 @@ class Answers:
         def mask(index: int) -> np.ndarray:
             return np.arange(lengths[index % len(lengths)]) >= prompts[index % len(lengths)]
 
-        return Workload(np.resize(lengths, self.chats), indices[held_out:], indices[:held_out], mask)
+        return Workload(
+            ChatForest.unshared(np.resize(lengths, self.chats)), indices[held_out:], indices[:held_out], mask
+        )
 
 
 def find_answers(recipe: Recipe, answer_tokens: int | None) -> Answers | None:

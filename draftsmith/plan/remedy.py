@@ -14,6 +14,7 @@ from draftsmith.features.sizes import pack_rows
 from draftsmith.plan.machine import NODE_GPUS, engine_gpus, is_streamed
 from draftsmith.plan.memory import SIZES, MemoryEstimate, Setting
 from draftsmith.recipe.schema import EngineSection, TrainSection
+from draftsmith.token_tree import TokenTree
 
 DOUBLINGS = [2**power for power in range(1, 8)]
 
@@ -40,8 +41,8 @@ def estimate_engine(setting: Setting, section: EngineSection) -> EngineBytes:
     else:
         held = fullest(section)
     whole, rest = divmod(pack_rows(setting.recipe, longest), longest)
-    lengths = [longest] * whole + ([rest] if rest else [])
-    return EngineBytes(held.embedding_and_head + held.dense, held.experts, setting.target.prefill(lengths))
+    tree = TokenTree.of_lengths([longest] * whole + ([rest] if rest else []))
+    return EngineBytes(held.embedding_and_head + held.dense, held.experts, setting.target.prefill(tree))
 
 
 def smallest_replica(setting: Setting) -> dict[str, Any] | None:

@@ -58,7 +58,7 @@ def plan_reuse(
     start: int,
 ) -> Reuse | None:
     """None if `cache.memory_gib` is set, or if keeping would not pay or would not fit the device."""
-    recipe, reading = job.recipe, with_read_ahead(job, estimate, data.longest)
+    recipe, reading = job.recipe, with_read_ahead(job, estimate, data.forest.widest)
     if (
         recipe.cache.memory_gib is not None
         or recipe.engine.backend == "cache"
@@ -83,5 +83,6 @@ def plan_reuse(
     # Buffers for reading ahead are rounded up to a power of two.
     each_rank = 2 * reading.prefetched + (COMPILER_BYTES if machine.gpus else estimate.peak)
     return Reuse(
-        samples, sum(host_bytes(job, estimate, data.longest, node_ranks).values()) + node_ranks * each_rank
+        samples,
+        sum(host_bytes(job, estimate, data.forest.widest, node_ranks).values()) + node_ranks * each_rank,
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from draftsmith.target.hub_kernels import is_dequantised
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader
 from draftsmith.target.packed_attention import packing
 from draftsmith.target.prefill import CPU_ROWS
+from draftsmith.token_tree import TokenTree
 
 logger = logging.getLogger(__name__)
 
@@ -175,22 +177,23 @@ class EmptyTarget:
         group = scheme.get("group_size") or -1
         return (scheme.get("bits") or scheme.get("num_bits") or by_flag) + (16 / group if group > 0 else 0)
 
-    def prefill(self, lengths: list[int]) -> int:
+    def prefill(self, tree: TokenTree) -> int:
         """The peak of one pass's activations, uncompiled. Layers that repeat an earlier one are skipped."""
         if not self.is_gpu:
-            lengths = [max(*lengths, min(sum(lengths), CPU_ROWS))]
-        if (key := tuple(lengths)) not in self._prefills:
+            largest = np.add.reduceat(tree.own, np.flatnonzero(tree.shared == 0)).max()
+            tree = TokenTree.of_lengths([max(largest, min(len(tree.tokens), CPU_ROWS))])
+        if (key := (tree.lengths.tobytes(), tree.own.tobytes())) not in self._prefills:
             try:
-                self._prefills[key] = self._trace(lengths)
+                self._prefills[key] = self._trace(tree)
             except Exception as error:  # a model's own code may depend on values in any way
                 logger.warning("The target's activations are not counted: it needs real data (%r).", error)
                 self._prefills[key] = 0
         return self._prefills[key]
 
     @torch.no_grad()
-    def _trace(self, lengths: list[int]) -> int:
+    def _trace(self, tree: TokenTree) -> int:
         decoder, layers = find_decoder(self.model, self.info)
-        tokens, seen = torch.empty(1, sum(lengths), dtype=torch.long, device=META), Counter[tuple]()
+        tokens, seen = torch.empty(1, len(tree.tokens), dtype=torch.long, device=META), Counter[tuple]()
         for layer in layers:
             kind = tuple(weight.shape for weight in layer.parameters())
             seen[kind] += 1
@@ -198,7 +201,7 @@ class EmptyTarget:
                 layer.forward = lambda states, *_, **__: states
         ledger = Ledger()
         backend = Rehearsal(as_gpu=self.is_gpu, ledger=ledger)
-        with packing(decoder.config, lengths, META, backend), _FusedKernels(), ledger:
+        with packing(decoder.config, tree, META, backend), _FusedKernels(), ledger:
             decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
         return ledger.peak
 

@@ -67,6 +67,7 @@ def _pace(plan: dict[str, Any]) -> list[str]:
     lines = [
         f"The run has {count(plan['steps'], 'step')} of about {plan['tokens_per_step']:,} tokens, "
         f"{plan['tokens']:,} in all.",
+        f"The data has {plan['data_tokens']:,} tokens, {plan['distinct_data_tokens']:,} of them distinct.",
         f"Hidden states are {format_size(plan['feature_bytes_per_token'])} a token.",
     ]
     if plan["feed_bytes_per_s"]:

@@ -12,7 +12,7 @@ from draftsmith.plan.machine import engine_gpus
 from draftsmith.plan.memory import Setting
 from draftsmith.plan.prompts import Answers
 from draftsmith.plan.step import count_operations
-from draftsmith.train.work import FLOPS_PER_BYTE, FLOPS_PER_SENT_BYTE, UpdateWork
+from draftsmith.train.work import FLOPS_PER_BYTE, FLOPS_PER_SENT_BYTE, SampleWork, UpdateWork
 
 EXPERTS_SHARE = 0.5  # of a dense model's rate: each expert's matmul is small, and tokens must be routed
 BANDWIDTH_SHARE, IN_PROCESS_BANDWIDTH_SHARE = 0.7, 0.3  # transformers' decoding also waits for the host
@@ -26,8 +26,22 @@ class Timing:
     @cached_property
     def draft(self) -> float:
         """Device seconds a token."""
-        pack = self.setting.workload.typical_pack()
-        return count_operations(self.setting.job, pack) / len(pack.tokens) / self.tflops / 1e12
+        setting, forest = self.setting, self.setting.workload.forest
+        pack = setting.workload.typical_pack()
+        tokens = int(forest.sizes[pack.samples].sum())
+        # These samples come from different packs, so they share less than real ones.
+        surplus = (len(pack.tokens) - tokens * self.rows_per_token) * self._work.per_token
+        return (count_operations(setting.job, pack) - surplus) / tokens / self.tflops / 1e12
+
+    @cached_property
+    def rows_per_token(self) -> float:
+        setting, parallel = self.setting, self.setting.recipe.parallel
+        groups = setting.ranks // (parallel.ring * parallel.ulysses)
+        return setting.workload.rows_per_token(setting.recipe.train, self._work, groups)
+
+    @cached_property
+    def _work(self) -> SampleWork:
+        return SampleWork.of(self.setting.job.config, self.setting.recipe, self.setting.workload)
 
     @cached_property
     def prefill(self) -> float:
@@ -55,7 +69,7 @@ class Timing:
         # A node captures a kept sample in every epoch until it has met that sample once.
         captures = sum(min(epochs - past, 1) * (1 - 1 / nodes) ** past for past in range(math.ceil(epochs)))
         saved = (epochs - captures) * int(
-            setting.workload.lengths[np.intersect1d(kept, schedule.samples)].sum()
+            setting.workload.forest.sizes[np.intersect1d(kept, schedule.samples)].sum()
         )
         captured, capturing = (tokens - saved, tokens), engine_gpus(recipe) or setting.ranks
         if recipe.engine.backend == "cache":
@@ -70,7 +84,7 @@ class Timing:
             )
         regeneration = self._regeneration(answers, notes) if answers else 0.0
         draft, optimizer = tokens * self.draft / setting.ranks, steps * self.update
-        prefills = [each * self.prefill / capturing for each in captured]
+        prefills = [each * self.rows_per_token * self.prefill / capturing for each in captured]
         join = max if engine_gpus(recipe) else sum  # engines work beside the trainers
         totals = [regeneration + join([prefill, draft + optimizer]) for prefill in prefills]
         stages = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from draftsmith.data.corpus import Corpus
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
 from draftsmith.recipe.schema import TrainSection
@@ -19,14 +20,14 @@ SURVEYED_SAMPLES, SURVEYED_TOKENS, TYPICAL_TOKENS = 512, 1 << 20, 1 << 16
 
 @dataclass(frozen=True)
 class Workload:
-    lengths: np.ndarray
+    forest: ChatForest
     train: np.ndarray
     validation: np.ndarray
     mask: Callable[[int], np.ndarray]
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Workload":
-        return cls(corpus.lengths, corpus.train, corpus.validation, corpus.mask)
+        return cls(corpus.forest, corpus.train, corpus.validation, corpus.mask)
 
     @classmethod
     def assumed(cls, max_length: int, samples: int = ASSUMED_SAMPLES) -> "Workload":
@@ -36,22 +37,30 @@ class Workload:
         def mask(index: int) -> np.ndarray:
             return np.linspace(1, 0, lengths[index]) < ASSUMED_SUPERVISED
 
-        return cls(lengths, indices, indices[:256], mask)
+        return cls(ChatForest.unshared(lengths), indices, indices[:256], mask)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.forest.lengths
 
     @property
     def longest(self) -> int:
         return int(self.lengths.max())
 
     def cut_to(self, max_length: int) -> "Workload":
-        lengths = self.lengths.clip(max=max_length)
-        return replace(self, lengths=lengths, mask=lambda sample: self.mask(sample)[-max_length:])
+        forest = ChatForest.unshared(self.lengths.clip(max=max_length))
+        return replace(self, forest=forest, mask=lambda sample: self.mask(sample)[-max_length:])
 
     def schedule(self, section: TrainSection) -> Schedule:
-        return Schedule(self.train, self.lengths, section.tokens_per_step, section.seed)
+        return Schedule(self.train, self.forest, section.tokens_per_step, section.seed)
 
     def pack(self, samples: Sequence[int]) -> Pack:
-        masks = [self.mask(sample) for sample in samples]
-        return Pack.of(samples, masks, masks)
+        """Each token is its row's owner, which gives the same tree as the real ones."""
+        own = self.forest.own
+        owners = [self.forest.join(sample, lambda owner: np.full(own[owner], owner)) for sample in samples]
+        # A tree keeps the last token in common apart, so let each owner's tokens run on by one.
+        tokens = [np.append(each[0], each[:-1]) for each in owners]
+        return Pack.of(samples, tokens, [self.mask(sample) for sample in samples])
 
     def typical_pack(self) -> Pack:
         """Samples spread evenly over the range of lengths."""
@@ -60,15 +69,21 @@ class Workload:
         middles = (np.arange(count) + 0.5) / count * len(by_length)
         return self.pack(by_length[middles.astype(int)].tolist())
 
+    def rows_per_token(self, section: TrainSection, work: SampleWork, groups: int) -> float:
+        """The rows of packs, for each token that steps count. A shared prefix is in many packs."""
+        packs = self._first_packs(section, work, groups)
+        return sum(map(self.forest.count_rows, packs)) / sum(
+            int(self.forest.sizes[pack].sum()) for pack in packs
+        )
+
     def heaviest_packs(
         self, section: TrainSection, tiling: Tiling, work: SampleWork, groups: int, readers: int
     ) -> list[Pack]:
         """Of the first steps' packs and the longest sample: those with most tokens, with the largest tile
         and with the largest chunk. `groups` share a step, and `readers` share each pack."""
-        schedule, packs = self.schedule(section), [self.pack([int(self.lengths.argmax())])]
-        share = min(SURVEYED_SAMPLES / len(self.train), SURVEYED_TOKENS / schedule.tokens, 1)
-        for step in range(math.ceil(share * schedule.steps_per_epoch)):
-            packs += map(self.pack, self._packed(schedule[step], section, work, groups))
+        packs = list(
+            map(self.pack, [[int(self.lengths.argmax())], *self._first_packs(section, work, groups)])
+        )
 
         def sizes(pack: Pack) -> tuple[int, int, int]:
             rounds = _parts(len(choose_anchors(pack, tiling.anchors, [0])), readers)
@@ -82,13 +97,19 @@ class Workload:
     def validation_pack(self, section: TrainSection, work: SampleWork, groups: int) -> Pack | None:
         """The one with most tokens."""
         packs = self._packed(self.validation[:SURVEYED_SAMPLES], section, work, groups)
-        return self.pack(max(packs, key=lambda pack: self.lengths[pack].sum())) if packs else None
+        return self.pack(max(packs, key=self.forest.count_rows)) if packs else None
+
+    def _first_packs(self, section: TrainSection, work: SampleWork, groups: int) -> list[list[int]]:
+        schedule = self.schedule(section)
+        share = min(SURVEYED_SAMPLES / len(self.train), SURVEYED_TOKENS / schedule.tokens, 1)
+        steps = range(math.ceil(share * schedule.steps_per_epoch))
+        return [pack for step in steps for pack in self._packed(schedule[step], section, work, groups)]
 
     def _packed(
         self, samples: np.ndarray, section: TrainSection, work: SampleWork, groups: int
     ) -> list[list[int]]:
-        shares = share_out(samples, work(samples), groups)
-        return [pack for share in shares for pack in into_packs(share, self.lengths, section.pack_tokens)]
+        shares = share_out(samples, self.forest, work(samples), groups)
+        return [pack for share in shares for pack in into_packs(share, self.forest, section.pack_tokens)]
 
 
 def _parts(count: int, max_size: int) -> int:

@@ -82,7 +82,7 @@ def train(recipe: Recipe) -> Path:
             corpus = prepare(recipe)
             for line in describe_rows(corpus.summary):
                 logger.warning("%s", line)
-            longest = int(corpus.lengths.max())
+            longest = corpus.forest.widest
             job = job.with_step_size(corpus, world.all.size)
             if not recipe.train.tokens_per_step and not start:
                 _warn_of_few_steps(job, corpus)
@@ -163,7 +163,7 @@ def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, s
 def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse: Reuse | None) -> None:
     recipe, section, world = job.recipe, job.recipe.train, checkpoints.world
     schedule, steps = job.schedule(corpus)
-    if (samples := len(corpus.train) // schedule.steps_per_epoch) < world.data.size:
+    if (samples := len(schedule.sizes) // schedule.steps_per_epoch) < world.data.size:
         logger.warning(
             f"A step has about {count(samples, 'sample')} for {world.data.size} data-parallel ranks, so some "
             f"will idle. Raise train.tokens_per_step from {schedule.tokens_per_step}, or use fewer ranks."
@@ -189,7 +189,7 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
             f"trained), from step {start} to {steps}. An epoch of {schedule.tokens:,} tokens ends at step "
             f"{schedule.steps_per_epoch}."
         )
-        work = SampleWork.of(job.config, recipe, corpus.mask) if world.data.size > 1 else None
+        work = SampleWork.of(job.config, recipe, corpus) if world.data.size > 1 else None
         feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train", work)
         validation_feed = replace(feed, needs_final=True, name="validation")
         with Tracker(recipe, start, steps, world.is_first).open() as tracker:

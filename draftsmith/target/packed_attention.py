@@ -2,14 +2,15 @@
 
 MASKED takes the masks that transformers builds. PACKED runs a pack's documents through one variable-length
 flash call, or one by one where there is no such kernel. Its "mask" is only the layer's window, so nothing
-of size pack by pack exists.
+of size pack by pack exists. A document brings queries for its own rows, and gathers the keys of its path.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,14 +19,28 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from draftsmith.ops.backend import Backend
+from draftsmith.ops.device import to_device
 from draftsmith.ops.flash import Segments, find_flash
+from draftsmith.token_tree import TokenTree
 
 MASKED = "draftsmith_masked"
 PACKED = "draftsmith_packed"
 MAX_SCORES = 1 << 27  # held at once where no fused kernel applies
 MAX_QUERIES = 512
+GATHERED_KEYS = 1 << 16  # about this many are copied for one call
 
-_documents: ContextVar[tuple[list[int], Segments, Backend]] = ContextVar("documents")
+
+class _Call(NamedTuple):
+    """Consecutive documents that attend together."""
+
+    queries: slice
+    keys: slice | Tensor
+    own: list[int]
+    lengths: list[int]
+    segments: Segments
+
+
+_calls: ContextVar[tuple[list[_Call], Backend]] = ContextVar("calls")
 
 
 def masked_attention(
@@ -42,16 +57,26 @@ def masked_attention(
 
 @contextmanager
 def packing(
-    config: Any, lengths: list[int], device: torch.device, backend: Backend | None = None
+    config: Any, tree: TokenTree, device: torch.device, backend: Backend | None = None
 ) -> Iterator[None]:
-    """Within the block, the model of this config takes one row of documents, laid end to end."""
+    """Within the block, the model of this config takes the tree's rows as one sequence."""
     before, config._attn_implementation = config._attn_implementation, PACKED
-    token = _documents.set((lengths, Segments.of(lengths, lengths, device), backend or Backend()))
+    token = _calls.set((list(_plan_calls(tree, device)), backend or Backend()))
     try:
         yield
     finally:
         config._attn_implementation = before
-        _documents.reset(token)
+        _calls.reset(token)
+
+
+def _plan_calls(tree: TokenTree, device: torch.device) -> Iterator[_Call]:
+    edges = np.flatnonzero(np.diff(np.cumsum(tree.shared) // GATHERED_KEYS)) + 1
+    for documents in np.split(np.arange(len(tree.lengths)), edges):
+        own, lengths, first = tree.own[documents].tolist(), tree.lengths[documents].tolist(), documents[0]
+        queries = slice(tree.last_rows[first] + 1 - own[0], tree.last_rows[documents[-1]] + 1)
+        path = tree.paths[tree.starts[first] :][: sum(lengths)]
+        keys = queries if own == lengths else to_device(path, device)
+        yield _Call(queries, keys, own, lengths, Segments.of(own, lengths, device))
 
 
 def packed_attention(
@@ -73,15 +98,24 @@ def _attend_documents(
     sinks: Tensor | None,
 ) -> Tensor:
     """All are [rows, heads, head dim]."""
-    lengths, segments, backend = _documents.get()
-    if flash := find_flash(backend, query, value, softcap):
-        output, lse = flash(query.contiguous(), key.contiguous(), value.contiguous(), segments, window, scale)
-        # A sink is one more key, whose value is zero.
-        return output if sinks is None else output.mul_((lse - sinks).sigmoid()[..., None])
-    options = {"scaling": scale, "softcap": softcap, "s_aux": sinks}
-    parts = (part.transpose(0, 1)[None].split(lengths, 2) for part in (query, key, value))
-    outputs = [_attend_causally(q, k, v, window, options) for q, k, v in zip(*parts, strict=True)]
-    return torch.cat([output[0].transpose(0, 1) for output in outputs]).contiguous()
+    calls, backend = _calls.get()
+    flash, options = (
+        find_flash(backend, query, value, softcap),
+        {"scaling": scale, "softcap": softcap, "s_aux": sinks},
+    )
+    outputs = []
+    for call in calls:
+        inputs = query[call.queries], key[call.keys], value[call.keys]
+        if flash:
+            output, lse = flash(*(part.contiguous() for part in inputs), call.segments, window, scale)
+            # A sink is one more key, whose value is zero.
+            outputs.append(output if sinks is None else output.mul_((lse - sinks).sigmoid()[..., None]))
+            continue
+        sizes = call.own, call.lengths, call.lengths
+        parts = (part.transpose(0, 1)[None].split(size, 2) for part, size in zip(inputs, sizes, strict=True))
+        for q, k, v in zip(*parts, strict=True):
+            outputs.append(_attend_causally(q, k, v, window, options)[0].transpose(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).contiguous()
 
 
 # The compiler does not look inside an operator, so a compiled layer serves documents of any lengths.
@@ -100,9 +134,10 @@ def _is_plain(options: dict[str, Any]) -> bool:
 def _attend_causally(
     query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
 ) -> Tensor:
-    heads, rows = query.shape[1:3]
-    window = min(window or rows, rows)
-    if window == rows and _is_plain(options):
+    """The queries are those of the last keys."""
+    heads, rows, length = *query.shape[1:3], key.shape[2]
+    window = min(window or length, length)
+    if window == rows == length and _is_plain(options):
         # CUDA's only fused float32 kernel takes no grouped heads.
         if query.is_cuda and query.dtype == torch.float32:
             key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
@@ -110,11 +145,14 @@ def _attend_causally(
             query, key, value, is_causal=True, scale=options.get("scaling"), enable_gqa=key.shape[1] < heads
         )
     block = max(1, min(MAX_QUERIES, MAX_SCORES // (len(query) * heads * window)))
-    positions = torch.arange(rows, device=query.device)
+    positions, past = torch.arange(length, device=query.device), length - rows
     outputs = []
     for start in range(0, rows, block):
-        queries, keys = slice(start, start + block), slice(max(0, start - window + 1), start + block)
-        distance = positions[queries, None] - positions[keys]
+        queries, keys = (
+            slice(start, start + block),
+            slice(max(0, past + start - window + 1), past + start + block),
+        )
+        distance = positions[past:][queries, None] - positions[keys]
         mask = ((distance >= 0) & (distance < window))[None, None]
         outputs.append(_attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, options))
     return torch.cat(outputs, 2)

@@ -109,7 +109,9 @@ class _Pass:
         self.cache, self.layer = cache, 0
         self.decoding = counts.count(1)
         self.pieces: list[tuple[slice, int, Tensor]] = []  # rows of the pass, cached positions, and pages
-        tokens, positions, pages = [], [], []
+        tokens: list[int] = []
+        positions: list[int] = []
+        pages = []
         owners = np.zeros(cache.size, np.int64)
         ages = np.full(cache.size, -1)  # how far the page's first key lies behind its owner's query
         for row, (stream, count) in enumerate(zip(streams, counts, strict=True)):

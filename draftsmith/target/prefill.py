@@ -1,17 +1,20 @@
 """Running the target on a pack's documents: in one pass and compiled, where a probe shows that is exact."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
+from draftsmith.ops.device import to_device
 from draftsmith.target.compiled_layers import CompiledLayers
 from draftsmith.target.model import Target
 from draftsmith.target.packed_attention import packing
 from draftsmith.target.teacher import states_agree
+from draftsmith.token_tree import TokenTree, lay_out
 
 CPU_ROWS = 1024  # per pass; a CPU is fastest while activations stay in its cache
 PROBE_LENGTHS = [5, 11]
@@ -30,53 +33,51 @@ class Prefill:
         if compile_ == "auto":
             compile_ = target.device.type == "cuda"
         if not self.can_pack:
-            logger.info("This target's documents cannot share a pass, so they are captured one at a time.")
+            logger.info(
+                "This target cannot share a pass or a prefix between samples, so it runs each by itself."
+            )
         elif compile_ and target.info.hidden_size >= MIN_COMPILED_WIDTH:
             self.compile()
 
-    def passes(self, lengths: list[int]) -> list[list[int]]:
-        """The lengths of the documents that go through the target together."""
+    def passes(self, tree: TokenTree) -> Iterator[tuple[int, TokenTree]]:
+        """The documents that go through the target together, and the index of their first."""
         if self.can_pack and self.target.device.type != "cpu":
-            return [lengths]
-        passes = [lengths[:1]]
-        for length in lengths[1:]:
-            if self.can_pack and sum(passes[-1]) + length <= CPU_ROWS:
-                passes[-1].append(length)
-            else:
-                passes.append([length])
-        return passes
+            yield 0, tree
+            return
+        first, indices = 0, np.arange(len(tree.lengths))
+        starts = indices[tree.shared == 0] if self.can_pack else indices  # a pass never parts a tree
+        stops = [*starts[1:], len(indices)]
+        for stop, following in zip(stops, [*stops[1:], None], strict=True):
+            if not (following and self.can_pack and tree.own[first:following].sum() <= CPU_ROWS):
+                yield first, tree.subtree((first <= indices) & (indices < stop))
+                first = stop
 
     def run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        lengths: list[int],
-        aux_layers: Sequence[int] = (),
-        with_final: bool = True,
+        self, tree: TokenTree, aux_layers: Sequence[int] = (), with_final: bool = True
     ) -> tuple[Tensor, Tensor]:
-        """As `Target.run`, for one of the `passes`. Tokens and positions are [1, rows]."""
+        """As `Target.run`, for one of the `passes`."""
+        tokens, positions = to_device(np.stack([tree.tokens, tree.positions]), self.target.device).split(1)
         if not self.can_pack:
             return self.target.run(tokens, aux_layers, with_final)
         # Given no mask, transformers would read the positions back from the GPU to find the documents.
         mask = torch.ones_like(tokens, dtype=torch.bool)
-        with packing(self.target.decoder.config, lengths, tokens.device), self._layers.in_use(sum(lengths)):
+        with packing(self.target.decoder.config, tree, tokens.device), self._layers.in_use(len(tree.tokens)):
             return self.target.run(
                 tokens, aux_layers, with_final, position_ids=positions, attention_mask=mask
             )
 
-    def final_states(self, tokens: Tensor, lengths: list[int]) -> Tensor:
-        """[rows, hidden size], for one pass over whole documents whose tokens [rows] lie end to end."""
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(tokens.device)
-        return self.run(tokens[None], positions[None], lengths)[1][0]
+    def final_states(self, tree: TokenTree) -> Tensor:
+        """[rows, hidden size], for one pass."""
+        return self.run(tree)[1][0]
 
     def compile(self) -> None:
         """Compile the layers now, and keep them if they agree with the model's own on a probe."""
         lengths = PROBE_LENGTHS * (COMPILED_ROWS // sum(PROBE_LENGTHS))
-        tokens = self.target.probe_tokens(sum(lengths))
-        expected = self.final_states(tokens, lengths)
+        tree, _ = lay_out(np.split(self._probe_tokens(sum(lengths)), np.cumsum(lengths)[:-1]))
+        expected = self.final_states(tree)
         self._layers = CompiledLayers(self.target.layers)
         try:
-            if states_agree(self.final_states(tokens, lengths), expected, self.target.info.dtype):
+            if states_agree(self.final_states(tree), expected, self.target.info.dtype):
                 return
             problem = "their hidden states differ"
         except TorchDynamoException as error:
@@ -84,19 +85,25 @@ class Prefill:
         logger.warning("The target's layers run uncompiled, which is slower: %s", problem)
         self._layers = CompiledLayers([])
 
+    def _probe_tokens(self, count: int) -> np.ndarray:
+        return self.target.probe_tokens(count).cpu().numpy()
+
     def _packing_is_exact(self) -> bool:
-        """A packed document must not depend on the one before it, and must match itself run alone."""
+        """A branch must not depend on any row off its path, and must match itself run alone."""
         # Chunked attention would be run as a sliding window, and no short probe could tell them apart.
         if getattr(self.target.info.config, "attention_chunk_size", None):
             return False
-        first, other, second = self.target.probe_tokens(21).split([PROBE_LENGTHS[0], *PROBE_LENGTHS])
+        first, other, branch = np.split(self._probe_tokens(19), [5, 10])
+        # The rows are a document, a trunk that ends with it, and the last rows of a branch off the trunk.
+        trees = [
+            lay_out([each, np.append(branch[:6], each), branch], min_shared=1)[0] for each in (first, other)
+        ]
         try:
-            runs = [self.final_states(torch.cat([each, second]), PROBE_LENGTHS) for each in (first, other)]
+            packed, after_other = (self.final_states(tree)[tree.paths[-len(branch) :]] for tree in trees)
         except (TypeError, AttributeError, ValueError) as error:  # the model's own code reads the mask
             logger.debug("The packed pass failed: %r", error)
             return False
-        packed, after_other = (final[len(first) :] for final in runs)
-        alone = self.target.run(second[None])[1][0]
+        alone = self.target.run(to_device(branch, self.target.device)[None])[1][0]
         # Shapes are equal, so without a leak these two are nearly always the same to the bit.
         is_independent = torch.allclose(packed, after_other, rtol=1e-4, atol=1e-4)
-        return is_independent and states_agree(packed, alone, self.target.info.dtype)
+        return is_independent and states_agree(packed[-4:], alone[-4:], self.target.info.dtype)

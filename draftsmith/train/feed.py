@@ -55,9 +55,10 @@ class Feed:
 
     def _batches(self, epoch: int, samples: np.ndarray) -> Iterator[Batch]:
         world, readers, tiling = self.world, self.world.sequence.all, self.tiling
-        work = self.work(samples) if self.work else self.corpus.lengths[samples, None]
-        share = share_out(samples, work, world.data.size)[world.data.rank]
-        packs = into_packs(share, self.corpus.lengths, self.section.pack_tokens)
+        forest = self.corpus.forest
+        work = self.work(samples) if self.work else forest.sizes[samples, None]
+        share = share_out(samples, forest, work, world.data.size)[world.data.rank]
+        packs = into_packs(share, forest, self.section.pack_tokens)
         for indices in packs:
             pack = self.corpus.pack(indices)
             anchors = choose_anchors(pack, tiling.anchors, (self.section.seed, epoch))

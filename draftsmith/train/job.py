@@ -1,10 +1,7 @@
 """What a recipe comes to, before any model loads."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from draftsmith import formats
 from draftsmith.data.corpus import Corpus
@@ -25,24 +22,11 @@ from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
 from draftsmith.train.checkpoints import TARGET_KEY
 from draftsmith.train.step_size import choose_step_tokens
-from draftsmith.train.work import SampleWork, UpdateWork
+from draftsmith.train.work import Samples, SampleWork, UpdateWork
 
 LEARNING_RATES = {"adamw": (5e-4, 0.5), "muon": (1e-3, 0.75)}  # at width 4,096, and its power of 1 / width
 WARM_START_LR_SHARE, MIN_TUNED_WIDTH = 0.2, 512
 STEP_SIZE = "train.tokens_per_step"
-
-
-class Samples(Protocol):
-    """A corpus, or what a plan assumes in its place."""
-
-    @property
-    def lengths(self) -> np.ndarray: ...
-
-    @property
-    def train(self) -> np.ndarray: ...
-
-    @property
-    def mask(self) -> Callable[[int], np.ndarray]: ...
 
 
 @dataclass(frozen=True)
@@ -70,17 +54,17 @@ class Job:
         if saved := run.saved_steps():
             return self.changed("train", tokens_per_step=run.read_identity(saved[-1])[STEP_SIZE])
         work, update = (
-            SampleWork.of(self.config, recipe, data.mask),
+            SampleWork.of(self.config, recipe, data),
             UpdateWork.of(self.config, recipe, ranks),
         )
         groups = ranks // (recipe.parallel.ring * recipe.parallel.ulysses)
-        size = choose_step_tokens(data.train, data.lengths, work, update, ranks, groups)
+        size = choose_step_tokens(data.train, data.forest, work, update, ranks, groups)
         return self.changed("train", tokens_per_step=size)
 
     def schedule(self, corpus: Samples) -> tuple[Schedule, int]:
         """And the run's steps. Unless the job has its step size already, it is that of one rank."""
         section = self.with_step_size(corpus, 1).recipe.train
-        schedule = Schedule(corpus.train, corpus.lengths, section.tokens_per_step, section.seed)
+        schedule = Schedule(corpus.train, corpus.forest, section.tokens_per_step, section.seed)
         steps = section.epochs * schedule.steps_per_epoch if section.max_steps is None else section.max_steps
         return schedule, steps
 

@@ -33,6 +33,7 @@ FP8_TOLERANCE = 0.6
 # round's own keys weigh as much as its context. Compiled kernels are tuned for the first pack that they see,
 # so a GPU's is large enough to stand for a real one.
 DOCUMENTS = {"cpu": [(270, 6), *[(1, 5)] * 4], "cuda": [(1400, 192), (130, 64), *[(1, 9)] * 32]}
+FORKS, BRANCH_TOKENS = (70, 140), 4
 MAX_TILE_ROWS, MAX_CHUNK_ROWS = 4096, 512
 
 
@@ -113,6 +114,9 @@ class Probe:
         torch.manual_seed(0)
         masks = [np.arange(prompt + answer) >= prompt for prompt, answer in DOCUMENTS[device.type]]
         tokens = [torch.randint(config.draft_vocab_size, mask.shape).numpy() for mask in masks]
+        for fork in FORKS:  # two more branch off the first, so one has to skip the other's rows
+            tokens.append(np.append(tokens[0][:fork], tokens[0][:BRANCH_TOKENS]))
+            masks.append(np.arange(fork + BRANCH_TOKENS) >= fork)
         self.pack = Pack.of(range(len(masks)), tokens, masks)
         with device:
             rows, width, dtype = len(self.pack.tokens), config.target_hidden_size, job.target.dtype

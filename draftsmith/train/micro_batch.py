@@ -1,8 +1,8 @@
 """Which draft rounds a pack trains, cut into tiles. All of it is worked out on the host.
 
-A round starts at an anchor a: the target has seen the rows before a and has chosen token a. For every
+A round starts at an anchor a: the target has seen the tokens before a and has chosen token a. For every
 algorithm, draft token j of the round follows token a + j, predicts token a + j + 1, and is taught by the
-target's final hidden state at row a + j.
+target's final hidden state at a + j. These are places in a document, and `Pack.paths` gives their rows.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from draftsmith.distributed.group import SequenceGroup
 from draftsmith.distributed.sequence import ShardedQueryRanges
 from draftsmith.ops.attention import QueryRanges
 from draftsmith.ops.device import to_device
+from draftsmith.ops.key_rows import KeyRows
 from draftsmith.train.sequence_shards import deal
 
 
@@ -67,7 +68,7 @@ class MicroBatch:
 
 
 def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.ndarray:
-    """Rows where an answer token is followed by another. A sample's draw ignores its neighbours."""
+    """Places where an answer token is followed by another. A sample's draw ignores its neighbours."""
     chosen = []
     for sample, start, length in zip(pack.samples, pack.starts, pack.lengths, strict=True):
         mask = pack.mask[start + 1 : start + length]  # an anchor needs a row before it
@@ -97,45 +98,46 @@ def make_micro_batch(
         return ShardedQueryRanges(everyone, rows, group) if len(ranks) > 1 else everyone[0]
 
     tile_ranges = [ranges_to(parts) for parts in by_tile]
-    taught = [_previous_rows(pack, each.stops, tiling.depth) for each in tile_ranges]
-    final_rows = np.unique(np.concatenate(taught))
+    taught = [_previous_places(pack, each.stops, tiling.depth) for each in tile_ranges]
+    final_rows = np.unique(pack.paths[np.concatenate(taught)])
     tiles = [
         _make_tile(pack, each, final_rows, tiling, is_filler=not len(parts[rank]))
         for each, parts in zip(tile_ranges, by_tile, strict=True)
     ]
     aux_rows = rows[rank].clip(min=0)
-    next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)  # no round sees a document's last row
-    context_ranges = ranges_to([each.clip(min=0) + 1 for each in rows])
+    # Any branch that borrows a row has the same next token, and no round sees a document's last row.
+    next_tokens = to_device(np.roll(pack.tokens, -1)[aux_rows], device)
+    context_ranges = ranges_to([pack.places_of(each.clip(min=0)) + 1 for each in rows])
     return MicroBatch(pack, aux_rows, final_rows, context_ranges, next_tokens, tiles)
 
 
 def _ranges(pack: Pack, stops: np.ndarray, device: torch.device) -> QueryRanges:
-    starts, positions = pack.starts[pack.documents[stops - 1]], pack.positions[stops - 1] + 1
-    return QueryRanges(starts, stops, positions, len(pack.tokens), device)
+    starts = pack.starts[pack.documents_of(stops - 1)]
+    return QueryRanges(starts, stops, stops - starts, KeyRows(pack.paths, pack.ends), device)
 
 
-def _previous_rows(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
-    """Row a + j for each round and draft token, capped at the document's last row but one."""
-    last_rows = (pack.starts + pack.lengths - 1)[pack.documents[anchors], None]
-    return np.minimum(anchors[:, None] + np.arange(depth), last_rows - 1)
+def _previous_places(pack: Pack, anchors: np.ndarray, depth: int) -> np.ndarray:
+    """Place a + j for each round and draft token, capped at the document's last place but one."""
+    lasts = (pack.starts + pack.lengths - 1)[pack.documents_of(anchors), None]
+    return np.minimum(anchors[:, None] + np.arange(depth), lasts - 1)
 
 
 def _make_tile(
     pack: Pack, ranges: QueryRanges, final_rows: np.ndarray, tiling: Tiling, is_filler: bool
 ) -> Tile:
     anchors = ranges.stops
-    previous = _previous_rows(pack, anchors, tiling.depth)
+    previous = _previous_places(pack, anchors, tiling.depth)
     is_inside = previous == anchors[:, None] + np.arange(tiling.depth)
     alive = np.logical_and.accumulate(is_inside & pack.mask[previous + 1], axis=1) & (not is_filler)
-    rows = np.unique(previous)
-    row_of = np.searchsorted(rows, previous)
+    places = np.unique(previous)
+    rows, row_of = pack.paths[places], np.searchsorted(places, previous)
     arrays = {
-        "documents": pack.documents[anchors],
+        "documents": pack.documents_of(anchors),
         "tokens": pack.tokens[rows],
         "final_indices": np.searchsorted(final_rows, rows),
         "row_of": row_of,
-        "previous": pack.tokens[previous],
-        "labels": pack.tokens[previous + 1],
+        "previous": pack.tokens[pack.paths[previous]],
+        "labels": pack.tokens[pack.paths[previous + 1]],
         "alive": alive,
     }
     chunks = [

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -181,16 +182,19 @@ def _deferred_backward(tree: Tree, is_shared: bool = True) -> Iterator[Tree]:
 def _zero_non_finite_samples(
     micro_batch: MicroBatch, states: HiddenStates, group: Group
 ) -> tuple[HiddenStates, Tensor]:
-    """Zero the states of documents in which any rank finds a NaN or an infinity, and say which are finite."""
-    device = states.aux.device
-    parts = [
-        (part, to_device(micro_batch.pack.documents[rows], device))
-        for part, rows in ((states.aux, micro_batch.aux_rows), (states.final, micro_batch.final_rows))
-        if part is not None
-    ]
-    faults = torch.zeros(len(micro_batch.pack.lengths), device=device)
-    for part, documents in parts:
-        faults.index_add_(0, documents, (~part.sum(-1, dtype=upcast_dtype(part)).isfinite()).float())
-    is_finite = group.all_reduce(faults) == 0
-    aux, *final = (torch.where(is_finite[documents, None], part, 0) for part, documents in parts)
-    return HiddenStates(aux, final[0] if final else None), is_finite
+    """Say which documents have no NaN or infinity on any rank, and zero the rows that only others have."""
+    pack, device = micro_batch.pack, states.aux.device
+    parts = [part for part in (states.aux, states.final) if part is not None]
+    rows = np.concatenate([micro_batch.aux_rows, micro_batch.final_rows][: len(parts)])
+    # A row belongs to the documents from `firsts` up to `afters`, so both sums are differences.
+    firsts, afters = to_device(np.stack([pack.owners[rows], pack.owners[pack.ends[rows] - 1] + 1]), device)
+    faults = (~torch.cat([part.sum(-1, dtype=upcast_dtype(part)) for part in parts]).isfinite()).float()
+    changes = torch.zeros(len(pack.lengths) + 2, device=device)
+    changes[1:].index_add_(0, firsts, faults).index_add_(0, afters, faults, alpha=-1)
+    is_finite = group.all_reduce(changes).cumsum(0) == 0  # from index 1
+    finite_so_far = is_finite.cumsum(0)
+    are_used = (finite_so_far[afters] > finite_so_far[firsts]).split(list(map(len, parts)))
+    aux, *final = (
+        torch.where(is_used[:, None], part, 0) for part, is_used in zip(parts, are_used, strict=True)
+    )
+    return HiddenStates(aux, final[0] if final else None), is_finite[1:-1]

@@ -17,10 +17,12 @@ def zigzag(count: int, ranks: int) -> np.ndarray:
 def deal(pack: Pack, anchors: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray]:
     """The owner of each anchor and of each row. Anchors, which cost most, are dealt first. An answer's
     rows go with the anchor after them, since a round may start from that row; the rest are dealt apart."""
-    anchor_owners = zigzag(len(anchors), ranks)
-    leads_answer = np.roll(pack.mask, -1)
-    following = np.searchsorted(anchors, np.flatnonzero(leads_answer) + 1).clip(max=len(anchors) - 1)
+    last_rows, of_anchor = np.unique(pack.paths[anchors - 1], return_inverse=True)
+    anchor_owners = zigzag(len(last_rows), ranks)
+    leads_answer = np.zeros(len(pack.tokens), bool)
+    leads_answer[pack.paths[np.roll(pack.mask, -1)]] = True
+    following = np.searchsorted(last_rows, np.flatnonzero(leads_answer)).clip(max=len(last_rows) - 1)
     row_owners = np.empty(len(pack.tokens), np.int64)
     row_owners[leads_answer] = anchor_owners[following]
     row_owners[~leads_answer] = zigzag(int((~leads_answer).sum()), ranks)
-    return anchor_owners, row_owners
+    return anchor_owners[of_anchor], row_owners

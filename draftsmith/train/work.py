@@ -6,9 +6,11 @@ same steps on any GPU.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from draftsmith.data.forest import ChatForest
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build_empty
@@ -21,16 +23,29 @@ ADAMW_BYTES, MOMENTUM_BYTES, NEWTON_SCHULZ_BYTES = 42, 60, 36
 NEWTON_SCHULZ_STEPS = 5
 
 
+class Samples(Protocol):
+    """A corpus, or what a plan assumes in its place."""
+
+    @property
+    def forest(self) -> ChatForest: ...
+
+    @property
+    def train(self) -> np.ndarray: ...
+
+    @property
+    def mask(self) -> Callable[[int], np.ndarray]: ...
+
+
 @dataclass(frozen=True)
 class SampleWork:
     per_token: int  # the context
     per_round: int  # the layers and the head
     per_key: int  # attention, for each context key that a round sees
     anchors: int | None
-    mask: Callable[[int], np.ndarray]
+    data: Samples
 
     @classmethod
-    def of(cls, config: DraftConfig, recipe: Recipe, mask: Callable[[int], np.ndarray]) -> "SampleWork":
+    def of(cls, config: DraftConfig, recipe: Recipe, data: Samples) -> "SampleWork":
         """A weight costs 6 FLOPs a row, or 4 if it or its input has no gradient."""
         draft = build_empty(config)
         context, raw, hidden = (
@@ -43,7 +58,7 @@ class SampleWork:
             per_round=config.depth * (6 * (hidden - raw) + head),
             per_key=config.depth * config.layers * 12 * config.heads * config.head_dim,
             anchors=recipe.train.anchors or config.defaults.anchors,
-            mask=mask,
+            data=data,
         )
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
@@ -54,13 +69,12 @@ class SampleWork:
         """
         work = np.empty((len(samples), 2))
         for row, sample in enumerate(samples.tolist()):
-            mask = self.mask(sample)
-            answers = mask.nonzero()[0]
+            answers, tokens = self.data.mask(sample).nonzero()[0], int(self.data.forest.sizes[sample])
             rounds = min(len(answers), self.anchors or len(answers))
             keys = int(answers.sum()) / max(len(answers), 1)
             work[row] = (
-                len(mask) * self.per_token + rounds * (self.per_round + keys * self.per_key),
-                len(mask),
+                tokens * self.per_token + rounds * (self.per_round + keys * self.per_key),
+                tokens,
             )
         return work
 

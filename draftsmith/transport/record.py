@@ -1,6 +1,7 @@
 """A sample's record: the layout of its hidden states in every store, and their name.
 
-A record is [slots, rows, row bytes]. The slots are the aux layers, shallowest first, then the final state.
+A record is [slots, rows, row bytes], and leaves out the first rows if another record has them.
+ The slots are the aux layers, shallowest first, then the final state.
 So a pipeline stage writes one stretch, and a run of rows is one range per slot. Engines load this module in
 their own environments, so it imports only numpy and torch.
 """
@@ -54,12 +55,12 @@ class Layout:
             (rows, self.slots, self.row_bytes), (self.row_bytes, self.offset(rows, 1), 1)
         )
 
-    def write(self, record: Tensor, first_slot: int, states: Tensor) -> None:
-        """`states` is [rows, consecutive slots, hidden size]. A copy into pinned memory is asynchronous."""
-        rows, count, _ = states.shape
+    def write(self, record: Tensor, rows: int, first_slot: int, states: Tensor, row: int = 0) -> None:
+        """`states` is [some of the rows, consecutive slots, hidden size]."""
+        count = states.shape[1]
         stretch = record[self.offset(rows, first_slot) : self.offset(rows, first_slot + count)]
         encoded = self.encode(states).transpose(0, 1)
-        stretch.view(count, rows, -1).copy_(encoded, non_blocking=record.is_pinned())
+        stretch.view(count, rows, -1)[:, row : row + len(states)].copy_(encoded)
 
     def encode(self, states: Tensor) -> Tensor:
         if not self.fp8:

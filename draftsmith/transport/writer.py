@@ -2,7 +2,8 @@
 
 A trainer's request carries a ticket: `key` names the attempt, `segment` is the trainer's own memory,
 `endpoints` is where that trainer listens and `trainer` who it is, `with_final` says whether the final state
-is wanted, `describe` asks the engine what it is, and `protocol` is the trainer's.
+is wanted, `describe` asks the engine what it is, and `protocol` is the trainer's. `shared` says how many of a
+document's first rows are not to be sent, since another document of the request has them.
 """
 
 import json
@@ -15,6 +16,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +28,8 @@ from draftsmith.transport.store import Link, Lost, Store, object_key
 logger = logging.getLogger(__name__)
 
 MAX_PIECE_BYTES = 16 << 20  # a copy to the host may first make one of this size on the device
-VERSION = 1  # of tickets, keys and records
+VERSION = 2  # of tickets, keys and records
+Tokens = Sequence[int] | np.ndarray
 Ticket = dict[str, Any]  # SGLang carries no lists in it
 
 
@@ -63,10 +66,20 @@ def describe(backend: str, layout: Layout, fingerprint: str) -> dict[str, Any]:
     }
 
 
-def make_ticket(store: Store, key: str, with_final: bool, is_probe: bool = False) -> Ticket:
+def make_ticket(
+    store: Store, key: str, with_final: bool, is_probe: bool = False, shared: dict[int, int] | None = None
+) -> Ticket:
+    """`shared` is by record name."""
     sender = {"segment": store.segment, "endpoints": " ".join(store.endpoints), "trainer": store.identity}
     wanted = {"key": key, "with_final": with_final, "describe": is_probe}
-    return sender | wanted | {"protocol": store.link.protocol}
+    skipped = "".join(f"{name:016x}={rows} " for name, rows in (shared or {}).items() if rows)
+    return sender | wanted | {"protocol": store.link.protocol, "shared": skipped}
+
+
+def first_wanted_row(ticket: Ticket, tokens: Tokens) -> int:
+    if not ticket["shared"]:
+        return 0
+    return int(ticket["shared"].partition(f"{record_name(tokens):016x}=")[2].partition(" ")[0] or 0)
 
 
 class RecordWriter:
@@ -88,39 +101,37 @@ class RecordWriter:
         # One thread: a Mooncake call spins while it waits, so several at once only slow each other.
         self._sender = ThreadPoolExecutor(1, "send")
 
-    def write(
-        self, ticket: Ticket, documents: Sequence[Sequence[int]], first_slot: int, states: Tensor
-    ) -> None:
-        """`states` is [rows of all the documents, consecutive slots, hidden size], and may be reused."""
-        if len(states) != sum(map(len, documents)):
-            logger.error("The engine gave %d rows for %d tokens.", len(states), sum(map(len, documents)))
-            return
+    def write(self, ticket: Ticket, documents: Sequence[Tokens], first_slot: int, states: Tensor) -> None:
+        """`states` is [wanted rows of all the documents, consecutive slots, hidden size]. It is copied."""
         pieces = states.split(max(MAX_PIECE_BYTES // states[0].nbytes, 1))
         self.write_pieces(ticket, documents, range(first_slot, first_slot + states.shape[1]), pieces)
 
     def write_pieces(
-        self, ticket: Ticket, documents: Sequence[Sequence[int]], slots: range, pieces: Iterable[Tensor]
+        self, ticket: Ticket, documents: Sequence[Tokens], slots: range, pieces: Iterable[Tensor]
     ) -> None:
         """As `write`, with the rows in consecutive pieces, of which only one need exist at a time."""
-        layout, rows, first_slot = self.layout, sum(map(len, documents)), slots.start
+        sizes = [len(tokens) - first_wanted_row(ticket, tokens) for tokens in documents]
+        layout, rows, first_slot = self.layout, sum(sizes), slots.start
         count = len(slots) if ticket["with_final"] else min(slots.stop, layout.final_slot) - first_slot
         if not count:
             return
         start, stop = self._reserve(layout.offset(rows, count))
         staged, row, copied = self._ring[start:stop], 0, None
         for piece in pieces:
-            for local, stretch in enumerate(staged.view(count, rows, -1)[:, row : row + len(piece)]):
+            row += len(piece)
+            if row > rows:
+                continue
+            for local, stretch in enumerate(staged.view(count, rows, -1)[:, row - len(piece) : row]):
                 stretch.copy_(layout.encode(piece[:, local]), non_blocking=piece.is_cuda)
             copied = torch.cuda.current_stream(piece.device).record_event() if piece.is_cuda else None
-            row += len(piece)
         if row != rows:
             logger.error("The engine gave %d rows for %d tokens.", row, rows)
             return
         objects = {f"{ticket['key']}/description": self._description} if ticket["describe"] else {}
-        for tokens, end in zip(documents, accumulate(map(len, documents)), strict=True):
+        for tokens, size, end in zip(documents, sizes, accumulate(sizes), strict=True):
             name = record_name(tokens)
             for local in range(count):
-                part = staged[layout.offset(rows, local, end - len(tokens)) : layout.offset(rows, local, end)]
+                part = staged[layout.offset(rows, local, end - size) : layout.offset(rows, local, end)]
                 objects[object_key(ticket["key"], name, first_slot + local)] = part
         self._sending.append((start, stop, self._sender.submit(self._send, ticket, objects, copied)))
 

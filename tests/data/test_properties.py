@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from draftsmith.data.corpus import prepare
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import Schedule, into_packs, share_out
 from draftsmith.distributed.group import SequenceGroup
@@ -60,9 +61,9 @@ def test_stored_masks_are_the_answers_up_to_the_limit(limit, tiny_target, tmp_pa
 def test_a_pack_keeps_its_documents_and_no_label_crosses_a_seam(seed):
     (pack, masks), depth = random_pack(seed, 7), 1 + seed % 6
     assert pack.positions.tolist() == [position for mask in masks for position in range(len(mask))]
-    assert pack.documents.tolist() == [number for number, mask in enumerate(masks) for _ in mask]
+    assert pack.owners.tolist() == [number for number, mask in enumerate(masks) for _ in mask]
     expected = []
-    for rows, mask in zip(pack.split(), masks, strict=True):
+    for rows, mask in zip(pack.documents(), masks, strict=True):
         for anchor in np.flatnonzero(mask[1:]) + 1:
             answer_end = [*mask, 0].index(0, anchor)
             if labels := rows[anchor + 1 : answer_end][:depth].tolist():
@@ -86,13 +87,14 @@ def test_a_step_has_the_same_samples_on_any_number_of_ranks_and_from_any_start(s
     rng = np.random.default_rng(seed)
     lengths, pack_tokens = rng.integers(3, 300, 400), int(rng.integers(200, 2000))
     samples = np.flatnonzero(rng.random(400) < 0.9)
-    straight, resumed = (Schedule(samples, lengths, 6000, seed) for _ in range(2))
+    forest = ChatForest.unshared(lengths)
+    straight, resumed = (Schedule(samples, forest, 6000, seed) for _ in range(2))
     steps = [straight[step] for step in range(3 * straight.steps_per_epoch)]
     for step in rng.permutation(len(steps))[:6].tolist():
         even = straight.tokens / straight.steps_per_epoch
         assert abs(lengths[steps[step]].sum() - even) <= lengths.max()
-        shares = share_out(resumed[step], lengths[resumed[step], None], int(rng.integers(1, 60)))
-        packs = [into_packs(share, lengths, pack_tokens) for share in shares]
+        shares = share_out(resumed[step], forest, lengths[resumed[step], None], int(rng.integers(1, 60)))
+        packs = [into_packs(share, forest, pack_tokens) for share in shares]
         assert sorted(sample for own in packs for pack in own for sample in pack) == sorted(steps[step])
         for share, own in zip(shares, packs, strict=True):
             assert len(own) <= 1 + 2 * lengths[share].sum() / pack_tokens

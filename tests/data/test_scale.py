@@ -33,7 +33,7 @@ def test_building_and_starting_hold_under_a_hundred_bytes_a_sample(tiny_target, 
 
     def start():
         corpus = corpora.Corpus(tmp_path)
-        schedule = Schedule(corpus.train, corpus.lengths, 256, seed=0)
+        schedule = Schedule(corpus.train, corpus.forest, 256, seed=0)
         assert corpus.token_counts(272).sum() == schedule.tokens
         Workload.of(corpus).typical_pack()
         for epoch in range(5):

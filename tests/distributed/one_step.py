@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.world import join_world, make_world
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.resolve import resolve_objective
+from draftsmith.prefixes import find_forest
 from draftsmith.recipe.schema import LossSection, ParallelSection, TrainSection
 from draftsmith.train.feed import Feed
 from draftsmith.train.trainer import Trainer
@@ -22,26 +24,24 @@ VARIANTS = ["eagle3-pruned", "eagle3-deep", "dflash-sliding", "dflash2", "dspark
 # 501 tokens whose first half is all prompt; short samples; one with fewer rows than ranks; one with a NaN.
 MASKS = ["0" * 260 + "1" * 130 + "0" * 11 + "1" * 100, "00111110011111", "0" * 30 + "111", "011", "001111"]
 SPOILED = 4
-STEPS = {"all": [0, 1, 2, 3, 4], "three tokens": [3]}  # the samples of each
+STEPS = {"all": [0, 1, 2, 3, 4], "three tokens": [3], "tree": list(range(5, 13))}  # the samples of each
 
 
 def one_step(variant, samples, world):
     """The metrics, every reduced gradient, the new weights, and a validation pass."""
     draft = cases.make_draft(variant, world.device)
-    whole, states = cases.make_pack(draft.config, MASKS, world.device)
-    states.aux[whole.starts[SPOILED] + 2, 0] = torch.nan
-    rows_of = np.split(np.arange(len(whole.tokens)), whole.starts[1:])
+    random, layers = np.random.default_rng(0), len(draft.config.aux_layers)
+    tokens, masks = cases.random_tree(random, 8, 40)
+    tokens[:0] = [random.integers(cases.VOCAB, size=len(mask)) for mask in MASKS]
+    masks[:0] = [np.array([flag == "1" for flag in mask]) for mask in MASKS]
 
     def pack(indices):
-        return Pack.of(
-            indices, *([column[rows_of[i]] for i in indices] for column in (whole.tokens, whole.mask))
-        )
+        return Pack.of(indices, [tokens[i] for i in indices], [masks[i] for i in indices])
 
     def request(request):
-        rows = np.concatenate([rows_of[sample] for sample in request.pack.samples])
-        return lambda: HiddenStates(
-            states.aux[rows[request.aux_rows]], states.final[rows[request.final_rows]]
-        )
+        states = cases.features_of(request.pack, layers, world.device)
+        states.aux[request.pack.last_rows[request.pack.samples == SPOILED] - 3, 0] = torch.nan
+        return lambda: HiddenStates(states.aux[request.aux_rows], states.final[request.final_rows])
 
     anchors = None if variant.startswith("eagle3") else 60
     section = TrainSection(
@@ -59,7 +59,11 @@ def one_step(variant, samples, world):
         return update(weight, lr)
 
     optimizer.step = record_and_update
-    corpus = SimpleNamespace(lengths=whole.lengths, pack=pack)
+    forest = find_forest(tokens)
+    forest = ChatForest(
+        forest.lengths, forest.parents, forest.shared, forest.own, np.arange(len(tokens)) // 2
+    )
+    corpus = SimpleNamespace(forest=forest, pack=pack)
     feed = Feed(corpus, SimpleNamespace(request=request), True, trainer.tiling, section, world, "test")
     with feed.steps([(0, np.array(samples))] * 2) as next_batches:
         validation = trainer.validate(next_batches())

@@ -60,7 +60,7 @@ def test_loss_metrics_gradients_and_update_equal_one_process(ranks, layout, vari
             assert result["validation"][key] == pytest.approx(value, rel=1e-5)
         for name, gradient in expected["gradients"].items():
             # Eagle3's only query sees one key in three tokens, which leaves some gradients at rounding level.
-            slack = 1e-6 * (step != "all")
+            slack = 1e-6 * (step == "three tokens")
             assert (result["gradients"][name] - gradient).norm() <= 1e-5 * gradient.norm() + slack, name
         if step == "all":
             torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-4)

@@ -103,12 +103,21 @@ def served(request, recipe_file):
 
 
 def check_states(recipe, vocab_size):
-    """Prompts of 5, 300 and 40 tokens together; then two that share 64 and 200 tokens with the longest."""
+    """Prompts of 5, 300 and 40 tokens together; two that share 64 and 200 tokens with the longest; a tree."""
     first, second, third, tail = (
         np.random.default_rng(n).integers(vocab_size, size=n) for n in (5, 300, 40, 9)
     )
     with opened(recipe)[0] as source:
-        for documents in ([first, second, third], [np.append(second[:64], tail), second[:200]]):
+        branch = np.append(second[:100], third)
+        tree = [
+            branch,
+            second[:200],
+            np.append(branch[:120], tail),
+            second,
+            np.append(second[:150], tail),
+            branch,
+        ]
+        for documents in ([first, second, third], [np.append(second[:64], tail), second[:200]], tree):
             pack = Pack.of(range(len(documents)), documents, documents)
             features = source.request(StatesRequest.whole(pack))()
             expected = REFERENCES.get(key := (vocab_size, len(documents)))

@@ -191,8 +191,11 @@ def reference_states(recipe, pack, aux_layers):
         recipe.target.model, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
-        outputs = [model(torch.tensor(tokens)[None], output_hidden_states=True) for tokens in pack.split()]
-    return torch.cat([torch.stack([o.hidden_states[b][0] for b in (*aux_layers, -1)], 1) for o in outputs])
+        outputs = [
+            model(torch.tensor(tokens)[None], output_hidden_states=True) for tokens in pack.documents()
+        ]
+    states = torch.cat([torch.stack([o.hidden_states[b][0] for b in (*aux_layers, -1)], 1) for o in outputs])
+    return states[pack.places_of(np.arange(len(pack.tokens)))]
 
 
 def scattered(pack, readers=1):

@@ -16,7 +16,7 @@ from draftsmith.errors import UserError
 from draftsmith.features.cache import fill as filling
 from draftsmith.features.cache import shards
 from draftsmith.features.local import LocalSource
-from draftsmith.features.reading import read_mapped
+from draftsmith.features.reading import Records, read_mapped
 from draftsmith.features.source import HiddenStates
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
@@ -160,13 +160,15 @@ def test_any_rows_of_any_prefix_read_back_as_written(seed, tmp_path):
     cuts = [(n, random.integers(len(documents[n])) + 1) for n in random.integers(9, size=6)] + [(0, None)]
     pack, cache = pack_of([documents[n][:cut] for n, cut in cuts]), shards.CacheFiles(tmp_path, header)
     *locations, absent = cache.locate(
-        np.array([*map(record_name, pack.split()), record_name([9])], np.uint64)
+        np.array([*map(record_name, pack.documents()), record_name([9])], np.uint64)
     )
     request = scattered(pack)
-    features = read_mapped(cache.layout, request, [cache.record(each) for each in locations], CPU)
-    expected = torch.cat([states[n][:cut] for n, cut in cuts])
+    features = read_mapped(cache.layout, request, Records(cache.forest, np.array(locations)), cache.view, CPU)
+    expected = torch.cat(
+        [states[cuts[i][0]][start : cuts[i][1]] for i, start in zip(pack.samples, pack.shared, strict=True)]
+    )
     assert_features(features, request, expected, rtol=0.075 * layout.fp8, atol=1e-4 * layout.fp8)
-    assert absent["rows"] == 0
+    assert absent == -1
 
 
 def test_fp8_is_scaled_for_each_row(recipe_file):

@@ -10,6 +10,7 @@ import multiprocessing
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,8 +87,8 @@ class Stores:
         for tokens, part in zip(documents, states.split(list(map(len, documents))), strict=True):
             sample = LENGTHS.index(len(tokens))
             records = [tiers.record(sample) for tiers in self.tiers.values()]
-            for record in (*records, self.shard[self.cache.locations[sample]["offset"] :]):
-                self.layout.write(record, first_slot, part)
+            for record in (*records, self.shard[self.cache.files.place(self.cache.records[sample])[1] :]):
+                self.layout.write(record, len(part), first_slot, part)
 
     def readers(self, store):
         sizes, replicas = stream_sizes(self.spec, self.recipe, max(LENGTHS)), Replicas("transformers", [], 1)
@@ -109,18 +110,20 @@ def run_rank(rank, size, recipe, spec, stores, master, tickets, plugged):
     torch.cuda.is_available = lambda: False  # the ranks stay on the processor
     with as_rank(rank, size, recipe.output_dir / "rendezvous"):
         stage, ticket = Stage(recipe.target, recipe.engine, spec, False), tickets.get()
-        documents = [tokens.tolist() for tokens in stores["whole"].pack.split()]
+        documents = [tokens.tolist() for tokens in stores["whole"].pack.documents()]
         if not stage.is_writer:
-            stage.capture(documents, None)
+            stage.capture(documents, ticket, None)
             return []
         settings, passes = engine_settings(recipe, spec, Link(master, host, "tcp"), "", max(LENGTHS)), {}
         with closing(RecordWriter(settings, stage.layout)) as writer:
 
-            def write(documents, first_slot, states):
+            def write(ticket, documents, first_slot, states):
                 stores["by-layer"].write(writer, ticket, documents, first_slot, states)
-                passes.setdefault(json.dumps(documents), []).append(states.clone())
+                passes.setdefault(json.dumps([tokens.tolist() for tokens in documents]), []).append(
+                    states.clone()
+                )
 
-            stage.capture(documents, write)
+            stage.capture(documents, ticket, SimpleNamespace(write=write))
             for together, layers in passes.items():
                 stores["whole"].write(
                     writer, ticket, json.loads(together), stage.first_slot, torch.cat(layers, 1)

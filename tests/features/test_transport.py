@@ -156,7 +156,8 @@ def test_an_engine_on_rdma_sends_bounded_pieces_to_a_trainer_on_tcp(master, monk
     settings = Settings(replace(link, protocol="rdma"), "vllm", "", "", 1, 1 << 20)
     cache, blocks, tokens = torch.randn(9, 3, 8, 4), [7, 2, 5, 0, 3, 8], list(range(35))
     monkeypatch.setattr(pages, "MAX_PIECE_BYTES", 2 * cache[0].nbytes)
-    pieces = list(pages.read_pages(cache, blocks, len(tokens)))
+    pieces = list(pages.read_pages(cache, blocks, 0, len(tokens)))
+    assert torch.equal(torch.cat(list(pages.read_pages(cache, blocks, 11, 35))), torch.cat(pieces)[11:])
     assert [len(piece) for piece in pieces] == [16, 16, 3]
     with closing(RecordWriter(settings, layout)) as writer, closing(store.Store(link, 16 << 20)) as trainer:
         trainer.put({"paged": (buffer := trainer.new_buffer(35 * 16, CPU))}, trainer.segment)

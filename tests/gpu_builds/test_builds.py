@@ -6,8 +6,10 @@ import torch
 from transformers import AutoModel, Qwen3Config
 
 from draftsmith.ops import kernels
+from draftsmith.ops.key_rows import KeyRows
 from draftsmith.target.compiled_layers import CompiledLayers
 from draftsmith.target.packed_attention import packing
+from draftsmith.token_tree import TokenTree
 from tests.gpu_builds.calls import HEAD_WIDTHS, find_regions, record_calls
 from tests.gpu_builds.cards import CARDS, COMPILING, GPU, L40S, build, misfits, on_gpu
 
@@ -23,7 +25,7 @@ def build_flex(card, width, dtype=torch.bfloat16, is_block=False):
     def attend():
         stops = np.arange(1, 4097)
         private = np.stack([stops - 1, stops]) if is_block else None
-        kernel = kernels.Flex(COMPILING, np.zeros_like(stops), stops, 8000, GPU, private)
+        kernel = kernels.Flex(COMPILING, np.zeros_like(stops), stops, KeyRows.unshared(8000), GPU, private)
         shapes = [(4096, 32, width), (8000, 8, width), (8000, 8, width)]
         shapes += [(4096, 8, width), (4096, 8, width)] if is_block else []
         kernel(*(torch.empty(shape, dtype=dtype, device=GPU, requires_grad=True) for shape in shapes))
@@ -83,7 +85,11 @@ def test_the_targets_layer_fits(card, width):
         weights = {name: on_gpu(each) for name, each in [*model.named_parameters(), *model.named_buffers()]}
         tokens, positions = torch.zeros(2, 1, sum(lengths), dtype=torch.long, device=GPU)
         inputs = {"position_ids": positions, "attention_mask": torch.ones_like(tokens, dtype=torch.bool)}
-        with torch.no_grad(), packing(config, lengths, GPU), layers.in_use(sum(lengths)):
+        with (
+            torch.no_grad(),
+            packing(config, TokenTree.of_lengths(lengths), GPU),
+            layers.in_use(sum(lengths)),
+        ):
             torch.func.functional_call(model, weights, tokens, {**inputs, "use_cache": False})
 
     assert not misfits(card, build(card, run_packed))

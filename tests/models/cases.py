@@ -7,9 +7,11 @@ from draftsmith.data.pack import Pack
 from draftsmith.distributed.group import ALONE, SequenceGroup
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.registry import build, config_class
+from draftsmith.prefixes import MIN_SHARED
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
 from draftsmith.train.scoring import Scorer, Totals
+from draftsmith.transport.record import prefix_names
 from tests.models.twin import Twin
 
 VOCAB, WIDTH = 48, 32
@@ -85,10 +87,39 @@ def make_pack(config, masks=MASKS, device="cpu"):
     return pack, HiddenStates(states[:, :-1].flatten(1).to(device), states[:, -1].to(device))
 
 
+def random_tree(random, count, growth=12):
+    """Documents and masks. Most branch off an earlier one, in its prompt, in its answer or at its end."""
+    tokens, masks = [], []
+    for index in range(count):
+        start = random.integers(VOCAB, size=MIN_SHARED + 3)
+        if index and random.random() < 0.85:
+            start = tokens[random.integers(index)]
+            start = start[: random.integers(MIN_SHARED + 1, len(start) + growth // 2)]
+        tokens.append(
+            np.append(start, random.integers(VOCAB, size=random.integers(growth) * (random.random() < 0.85)))
+        )
+        position = np.arange(len(tokens[-1]))[::-1]
+        masks.append((position < random.integers(3, growth)) | (position // 4 == random.integers(20)))
+    return tokens, masks
+
+
+def prefix_states(tokens, layers):
+    """[tokens, aux layers + 1, width]. As a target's, each depends on the tokens so far and on no other."""
+    rows = [
+        np.random.default_rng(name).normal(size=(layers + 1, WIDTH)) for name in prefix_names(tokens).tolist()
+    ]
+    return torch.from_numpy(np.stack(rows)).float()
+
+
+def features_of(pack, layers, device="cpu"):
+    states = torch.cat([prefix_states(tokens, layers) for tokens in pack.documents()])
+    states = states[pack.places_of(np.arange(len(pack.tokens)))].to(device)
+    return HiddenStates(states[:, :-1].flatten(1), states[:, -1])
+
+
 def documents(pack, features):
-    for start, length in zip(pack.starts, pack.lengths, strict=True):
-        rows = slice(start, start + length)
-        yield torch.from_numpy(pack.tokens[rows]), pack.mask[rows], features.aux[rows], features.final[rows]
+    for rows, mask in zip(pack.split(pack.paths), pack.split(pack.mask), strict=True):
+        yield torch.from_numpy(pack.tokens[rows]), mask, features.aux[rows], features.final[rows]
 
 
 def plan_of(draft, pack, tile_rows=1000, chunk_rows=1000, anchors=None, group=None):

@@ -22,6 +22,7 @@ from draftsmith.recipe.schema import TargetSection
 from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run.pipeline import train
 from draftsmith.target.info import read_target
+from draftsmith.token_tree import TokenTree
 from tests.families import FAMILIES, save_family
 from tests.recipe.test_configs import KEYS, TARGETS
 from tests.runs import masters_of, metrics_of, recipe_with
@@ -337,7 +338,7 @@ def test_every_family_is_counted_and_traced(family, tmp_path):
     target = empty_target(save_family(family, tmp_path))
     loaded = target.loader.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert target.whole.total == sum(weight.nbytes for weight in loaded.parameters())
-    assert 0 < target.prefill([64, 64]) < target.prefill([64] * 4)
+    assert 0 < target.prefill(TokenTree.of_lengths([64, 64])) < target.prefill(TokenTree.of_lengths([64] * 4))
 
 
 @pytest.mark.skipif("DRAFTSMITH_TEST_DATA" not in os.environ, reason="DRAFTSMITH_TEST_DATA is not set")

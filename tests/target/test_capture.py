@@ -40,26 +40,34 @@ def test_packed_states_and_teacher_equal_transformers_on_each_document(family, m
     monkeypatch.setattr(packed_attention, "MAX_QUERIES", 16)
     monkeypatch.setattr(prefill, "CPU_ROWS", 64)
     target, reference = load_family(family)
-    documents = [random_prompt(length) for length in (5, 40, 1, 70, 9)]
+    documents = [random_prompt(length) for length in (5, 40, 1, 90, 9)]
+    documents[4:4] = [documents[3][:80] + random_prompt(20)[:7], documents[3][:70]]  # which lie in this order
     source, features = capture(target, documents)
     assert source.prefill.can_pack == (family != "qwen3_5")
     outputs = [reference(torch.tensor([document]), output_hidden_states=True) for document in documents]
     aux = torch.cat([torch.cat([o.hidden_states[b][0] for b in (1, 3, 5)], -1) for o in outputs])
     logits = torch.cat([output.logits[0] for output in outputs])
-    assert_close(features.aux, aux, atol=1e-3, rtol=1e-3)
-    assert_close(target.teacher.logits(features.final), logits, atol=1e-3, rtol=1e-3)
+    own = np.r_[:136, 136 + 79 : 223, 223 + 69 : 302]  # the two branches borrow 79 rows and 69
+    assert_close(features.aux, aux[own], atol=1e-3, rtol=1e-3)
+    assert_close(target.teacher.logits(features.final), logits[own], atol=1e-3, rtol=1e-3)
     assert torch.equal(target.teacher.embedding, reference.get_input_embeddings().weight)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "gpt_oss", "gpt2"])
 def test_one_flash_call_a_layer_equals_each_document_by_itself(family, monkeypatch):
     target, _ = load_family(family)
-    documents = [random_prompt(length) for length in (5, 40, 1, 9)]
+    documents = [random_prompt(length) for length in (5, 90, 1, 9)]
+    documents += [documents[1][:fork] + random_prompt(6) for fork in (70, 80)]
     source, expected = capture(target, documents)
     monkeypatch.setattr(packed_attention, "find_flash", lambda backend, *_: partial(torch_flash, backend))
     with flash_on_cpu() as calls:
         _, features = capture(target, documents, source=source)
-    assert calls == [55] * 6
+    assert len(calls) == 6 and len(features.aux) == 105 + 2 * 7
+    assert_close(vars(features), vars(expected), atol=1e-3, rtol=1e-3)
+    monkeypatch.setattr(packed_attention, "GATHERED_KEYS", 100)
+    with flash_on_cpu() as calls:
+        _, features = capture(target, documents, source=source)
+    assert len(calls) == 12
     assert_close(vars(features), vars(expected), atol=1e-3, rtol=1e-3)
 
 
@@ -210,7 +218,7 @@ def test_the_transformers_engine_compiles_only_if_asked(compile_, tiny_target, g
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         stage = Stage(section, EngineSection(), CaptureSpec(read_target(section), (1, 3)), compile_)
-        next_tokens = stage.capture([prompt], None)
+        next_tokens = stage.capture([prompt], {}, None)
     finally:
         dist.destroy_process_group()
     logits = AutoModelForCausalLM.from_pretrained(tiny_target)(torch.tensor([prompt])).logits

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import workloads
 from benchmarks.parallel import count_update
 from benchmarks.step import default_job
+from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import share_out
 from draftsmith.errors import UserError
@@ -43,7 +44,9 @@ def lognormal(tokens, median=700, sigma=0.8):
     lengths = lengths[: np.searchsorted(lengths.cumsum(), tokens) + 1]
     prompts = (lengths * random.uniform(0.05, 0.9, len(lengths))).astype(int)
     indices = np.arange(len(lengths))
-    return Workload(lengths, indices, indices[:0], lambda i: np.arange(lengths[i]) >= prompts[i]), prompts
+    return Workload(
+        ChatForest.unshared(lengths), indices, indices[:0], lambda i: np.arange(lengths[i]) >= prompts[i]
+    ), prompts
 
 
 def terms(lengths, prompts, limit):
@@ -64,11 +67,13 @@ def traced_rates(algorithm):
 def loads_of(algorithm, data, prompts, ranks):
     """[steps, ranks, 2]: the draft's FLOPs and the target's, in an epoch of default steps."""
     job = job_of(algorithm).with_step_size(data, ranks)
-    schedule, work = job.schedule(data)[0], SampleWork.of(job.config, job.recipe, data.mask)
+    schedule, work = job.schedule(data)[0], SampleWork.of(job.config, job.recipe, data)
     draft = terms(data.lengths, prompts, job.config.defaults.anchors) @ traced_rates(algorithm)
     flops = np.stack([draft, data.lengths * TARGET_FLOPS], 1)
     steps = [schedule[step] for step in range(schedule.steps_per_epoch)]
-    return np.array([[flops[share].sum(0) for share in share_out(s, work(s), ranks)] for s in steps])
+    return np.array(
+        [[flops[share].sum(0) for share in share_out(s, data.forest, work(s), ranks)] for s in steps]
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 8, 32])

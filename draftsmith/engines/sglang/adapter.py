@@ -4,9 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from draftsmith.engines.adapter import GREEDY, Acceptance, Post, ServingEngine
 from draftsmith.engines.sglang import targets
 from draftsmith.models.config import DraftConfig, Serving
+from draftsmith.prefixes import find_forest
 from draftsmith.recipe.schema import EngineSection
 from draftsmith.target.info import CaptureSpec
 from draftsmith.transport.writer import Ticket
@@ -83,14 +86,21 @@ class SGLang(ServingEngine):
             "--enable-return-aux-hidden-states",
             "--return-aux-hidden-state-layer-ids",
             *(str(layer - 1) for layer in spec.aux_layers),
-            "--disable-radix-cache",  # a hit would leave out the prefix's rows
             "--disable-overlap-schedule",  # the next batch could overwrite unread final states
         ]
 
     def capture(self, post: Post, documents: list[list[int]], ticket: Ticket) -> list[int]:
         sampling = GREEDY | {"max_new_tokens": 1, "custom_params": {"draftsmith": ticket}}
-        body = {"input_ids": documents, "sampling_params": sampling, "return_hidden_states": True}
-        return [reply["output_ids"][0] for reply in post("/generate", body)]
+        # A batch finds only what earlier batches cached, so a branch is sent after its parent.
+        forest = find_forest(list(map(np.array, documents)))
+        depths = np.array([len(forest.pieces(i)) for i in range(len(documents))])
+        tokens: dict[int, int] = {}
+        for depth in np.unique(depths):
+            wave = np.flatnonzero(depths == depth).tolist()
+            body = {"input_ids": [documents[i] for i in wave], "sampling_params": sampling}
+            replies = post("/generate", body | {"return_hidden_states": True})
+            tokens |= {i: reply["output_ids"][0] for i, reply in zip(wave, replies, strict=True)}
+        return [tokens[i] for i in range(len(documents))]
 
     def acceptance(self, replies: list[dict], before: str, after: str) -> Acceptance | None:
         """Not `spec_accept_length`, which counts the prefill's token and omits a cut round's tokens."""

@@ -26,7 +26,7 @@ from draftsmith.errors import UserError
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.info import CaptureSpec, read_target
 from draftsmith.transport.store import route_to
-from draftsmith.transport.writer import RecordWriter, Settings
+from draftsmith.transport.writer import RecordWriter, Settings, first_wanted_row
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ TICKET_TYPES = {
     "trainer": str,
     "with_final": bool,
     "describe": bool,
+    "shared": str,
 }
 
 
@@ -71,7 +72,7 @@ def serve(
         ticket = request["ticket"]
         next_tokens = []
         for documents in request["batches"]:
-            next_tokens += stage.capture(documents, partial(writer.write, ticket) if writer else None)
+            next_tokens += stage.capture(documents, ticket, writer)
         if rank == size - 1:
             queues.queue_push("answers", json.dumps(next_tokens))
 
@@ -106,11 +107,13 @@ class _Server(ThreadingHTTPServer):
                 raise ValueError(f"a sample has {len(tokens)} tokens, and this engine takes {self.longest}")
             if not all(type(token) is int and 0 <= token < self.vocab_size for token in tokens):
                 raise ValueError("a token is outside the vocabulary")
-            if len(tokens) > room:  # the trainer's packs may be larger than those we were sized for
+            if not 0 < (wanted := len(tokens) - first_wanted_row(ticket, tokens)) <= len(tokens):
+                raise ValueError("the ticket asks for rows that a sample does not have")
+            if wanted > room:  # the trainer's packs may be larger than those we were sized for
                 batches.append([])
                 room = self.rows
             batches[-1].append(tokens)
-            room -= len(tokens)
+            room -= wanted
         with self._order:
             self._tell_ranks({"batches": batches, "ticket": ticket})
             self._unanswered.put(answer := Future[bytes]())

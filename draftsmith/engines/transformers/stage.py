@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from transformers.distributed import DistributedConfig, mixin
 
 from draftsmith.errors import UserError
-from draftsmith.ops.device import default_device, to_device
+from draftsmith.ops.device import default_device, take_rows
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.info import CaptureSpec, TargetInfo, find_decoder
 from draftsmith.target.model import Target, load_model
 from draftsmith.target.packed_attention import MASKED
 from draftsmith.target.prefill import Prefill
-
-# (documents, first slot, hidden states [rows of all the documents, slots, hidden size])
-Write = Callable[[list[list[int]], int, Tensor], None]
+from draftsmith.token_tree import TokenTree, lay_out
+from draftsmith.transport.writer import RecordWriter, Ticket, first_wanted_row
 
 
 class _StandInEmbedding(nn.Embedding):
@@ -70,19 +69,19 @@ class Stage:
         self.prefill.can_pack = bool(can_pack)
 
     @torch.no_grad()
-    def capture(self, documents: list[list[int]], write: Write | None) -> list[int]:
+    def capture(self, documents: list[list[int]], ticket: Ticket, writer: RecordWriter | None) -> list[int]:
         """A writer is given each hidden state as it is produced. The last stage returns the next tokens."""
-        waiting = iter(documents)
+        tree, order = lay_out(list(map(np.array, documents)))
         last_states = []
-        for lengths in self.prefill.passes([len(tokens) for tokens in documents]):
-            together = [next(waiting) for _ in lengths]
-            final = self._run(together, partial(write, together) if write else lambda *_: None)
-            last_states.append(final[np.cumsum(lengths) - 1])
+        for _, part in self.prefill.passes(tree):
+            final = self._run(part, _sender(part, ticket, writer))
+            last_states.append(take_rows(final, part.last_rows))
         if not self.is_last:
             return []
-        return self.part.model.get_output_embeddings()(torch.cat(last_states)).argmax(-1).tolist()
+        next_tokens = self.part.model.get_output_embeddings()(torch.cat(last_states)).argmax(-1)
+        return next_tokens.cpu()[np.argsort(order)].tolist()
 
-    def _run(self, documents: list[list[int]], write: Callable[[int, Tensor], None]) -> Tensor:
+    def _run(self, tree: TokenTree, write: Callable[[int, Tensor], None]) -> Tensor:
         def receive(layer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             states = torch.empty_like(args[0] if args else kwargs["hidden_states"])
             dist.recv(states, self.rank - self.stride)
@@ -94,7 +93,6 @@ class Stage:
         def send(layer: nn.Module, args: tuple, output: Tensor) -> None:
             dist.send(output.contiguous(), self.rank + self.stride)
 
-        tokens = to_device(np.concatenate(documents), self.part.device)
         with ExitStack() as hooks:
             if not self.is_first:
                 hooks.enter_context(self.layers[0].register_forward_pre_hook(receive, with_kwargs=True))
@@ -102,10 +100,21 @@ class Stage:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(tap, local), with_kwargs=True))
             if not self.is_last:
                 hooks.enter_context(self.layers[-1].register_forward_hook(send))
-            final = self.prefill.final_states(tokens, list(map(len, documents)))
+            final = self.prefill.final_states(tree)
         if self.is_last:
             write(self.first_slot + len(self.tapped), final[:, None])
         return final
+
+
+def _sender(tree: TokenTree, ticket: Ticket, writer: RecordWriter | None) -> Callable[[int, Tensor], None]:
+    """It takes a first slot, and hidden states [rows, slots, hidden size]."""
+    if writer is None:
+        return lambda *_: None
+    documents = tree.documents()
+    rows = np.concatenate(
+        [path[first_wanted_row(ticket, tree.tokens[path]) :] for path in tree.split(tree.paths)]
+    )
+    return lambda first_slot, states: writer.write(ticket, documents, first_slot, take_rows(states, rows))
 
 
 def _load(target: TargetSection, section: EngineSection, info: TargetInfo) -> Any:

@@ -16,7 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from draftsmith.engines.vllm.pages import read_pages
 from draftsmith.transport.record import Layout
-from draftsmith.transport.writer import RecordWriter, Settings, Ticket
+from draftsmith.transport.writer import RecordWriter, Settings, Ticket, first_wanted_row
 
 
 @dataclass
@@ -83,7 +83,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             return None, None
         requests = self._get_connector_metadata().requests
         for request in requests:
-            pieces = read_pages(self._cache, request.blocks[self._group], len(request.tokens))
+            start = first_wanted_row(request.ticket, request.tokens)
+            pieces = read_pages(self._cache, request.blocks[self._group], start, len(request.tokens))
             self._writer.write_pieces(request.ticket, [request.tokens], range(self._cache.shape[1]), pieces)
         return {request.request_id for request in requests} or None, None
 

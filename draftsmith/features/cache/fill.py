@@ -40,12 +40,12 @@ def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.
     try:
         missing = _missing_shards(_open_for_writing(recipe, layout), corpus)
         if missing:
-            lengths = corpus.lengths[np.concatenate(list(missing.values()))]
-            index_bytes = 4 * int(lengths.sum())  # a shard's index holds its tokens as int32
-            _check_space(recipe, int(shards.padded(lengths * layout.token_bytes).sum()) + index_bytes)
+            rows = sum(corpus.forest.count_rows(samples.tolist()) for samples in missing.values())
+            padding = shards.PAGE * sum(map(len, missing.values()))
+            _check_space(recipe, rows * (layout.token_bytes + 4) + padding)  # an index holds tokens as int32
             with open_engine(recipe, spec, corpus, device, RankStore()) as source:
                 for name in _claim(recipe, list(missing)):
-                    packs = into_packs(missing[name].tolist(), corpus.lengths, recipe.train.pack_tokens)
+                    packs = into_packs(missing[name].tolist(), corpus.forest, recipe.train.pack_tokens)
                     shards.write_shard(folder, name, layout, _capture(source, map(corpus.pack, packs)))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error}. The same command resumes.") from None
@@ -66,8 +66,11 @@ def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.nd
     """Each missing shard's samples, by a name that is the same for every writer, whenever it starts."""
     names = shards.sample_names(corpus)
     samples = np.sort(np.unique(names, return_index=True)[1])
-    is_missing = cache.locate(names)["rows"] == 0
-    edges = np.flatnonzero(np.diff(np.cumsum(corpus.lengths[samples]) // SHARD_TOKENS)) + 1
+    samples = samples[
+        np.argsort(corpus.forest.roots[samples], kind="stable")
+    ]  # a shard borrows from no other
+    is_missing = cache.locate(names) < 0
+    edges = np.flatnonzero(np.diff(np.cumsum(corpus.forest.own[samples]) // SHARD_TOKENS)) + 1
     groups = (group[is_missing[group]] for group in np.split(samples, edges))
     return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in groups if len(shard)}
 

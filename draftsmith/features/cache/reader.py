@@ -15,7 +15,7 @@ from draftsmith.data.corpus import Corpus
 from draftsmith.data.peers import PeerCache
 from draftsmith.errors import UserError
 from draftsmith.features.cache import shards
-from draftsmith.features.reading import Prefetcher, RowRange, find_ranges, gather, read_mapped, read_ranges
+from draftsmith.features.reading import Prefetcher, Records, RowRange, gather, read_mapped, read_ranges
 from draftsmith.features.sizes import pack_rows
 from draftsmith.features.source import PACKS_AHEAD, HiddenStates, StatesRequest
 from draftsmith.recipe.schema import Recipe
@@ -49,21 +49,24 @@ class CacheSource(_Prefetching):
         self.folder = RunDirectory.of(recipe).features
         self.files = shards.CacheFiles(self.folder, header, old_fingerprint=shared.old_fingerprint)
         self.layout = self.files.layout
-        self.locations = self.files.locate(shards.sample_names(corpus))
-        if missing := int((self.locations["rows"] == 0).sum()):
+        self.records = self.files.locate(shards.sample_names(corpus))
+        if missing := int((self.records < 0).sum()):
             raise UserError(
-                f"{self.folder} lacks {missing:,} of the {count(len(self.locations), 'sample')}. Run "
+                f"{self.folder} lacks {missing:,} of the {count(len(self.records), 'sample')}. Run "
                 "`draftsmith capture` with this recipe to add them."
             )
 
     def read(self, request: StatesRequest) -> HiddenStates:
-        locations, final_slot = self.locations[request.pack.samples], self.layout.final_slot
+        records, final_slot = self._records_of(request), self.layout.final_slot
         for rows, slots in ((request.aux_rows, range(final_slot)), (request.final_rows, [final_slot])):
-            for document, ranges in groupby(find_ranges(request.pack, rows), lambda part: part.document):
-                is_large = request.pack.lengths[document] * self.layout.token_bytes >= LARGE_RECORD
+            for record, ranges in groupby(records.ranges(request.pack, rows), lambda part: part.record):
+                is_large = records.forest.own[record] * self.layout.token_bytes >= LARGE_RECORD
                 if request.readers > 1 or not is_large:
-                    self.files.read_ahead(locations[document], slots, list(ranges))
-        return read_mapped(self.layout, request, list(map(self.files.record, locations)), self.device)
+                    self.files.read_ahead(record, slots, list(ranges))
+        return read_mapped(self.layout, request, records, self.files.view, self.device)
+
+    def _records_of(self, request: StatesRequest) -> Records:
+        return Records(self.files.forest, self.records[request.pack.samples])
 
 
 class GpuDirectSource(CacheSource):
@@ -73,7 +76,7 @@ class GpuDirectSource(CacheSource):
         if not shared.teacher.head.is_cuda:
             raise UserError("cache.gpudirect needs a CUDA device. Remove it.")
         super().__init__(recipe, spec, corpus, shared)
-        size = pack_rows(recipe, int(corpus.lengths.max())) * self.layout.row_bytes
+        size = pack_rows(recipe, corpus.forest.widest) * self.layout.row_bytes
         self._buffer, self._lock = torch.empty(size, dtype=torch.uint8, device=self.device), threading.Lock()
         self._file = lru_cache(shards.OPEN_SHARDS)(
             lambda shard: torch.cuda.gds.GdsFile(str(self.files.shards[shard]), os.O_RDONLY)
@@ -86,16 +89,18 @@ class GpuDirectSource(CacheSource):
             ) from None
 
     def read(self, request: StatesRequest) -> HiddenStates:
-        locations, row_bytes = self.locations[request.pack.samples].tolist(), self.layout.row_bytes
+        row_bytes = self.layout.row_bytes
 
         def fill(slot: int, ranges: list[RowRange]) -> None:
-            for document, row, size, start in ranges:
-                shard, offset, rows = locations[document]
+            for record, row, size, start in ranges:
+                shard, offset, rows = self.files.place(record)
                 part = self._buffer.untyped_storage()[start * row_bytes : (start + size) * row_bytes]
                 self._file(shard).load_storage(part, offset + self.layout.offset(rows, slot, row))
 
         with self._lock:
-            return read_ranges(self.layout, request, fill, self._buffer, self.device)
+            return read_ranges(
+                self.layout, request, self._records_of(request), fill, self._buffer, self.device
+            )
 
 
 class PeerSource(_Prefetching):
@@ -127,9 +132,10 @@ class PeerSource(_Prefetching):
         scales = [sample.scales for sample in stored if sample.scales is not None]
 
         def take(rows: np.ndarray, documents: list[Tensor]) -> Tensor:
-            states = gather(pack, rows, documents, self.device)
+            ranges = Records.whole(pack).ranges(pack, rows)
+            states = gather(ranges, documents, self.device)
             if scales:
-                return (states.float() * gather(pack, rows, scales, self.device)).to(self.dtype)
+                return (states.float() * gather(ranges, scales, self.device)).to(self.dtype)
             return states
 
         aux = take(request.aux_rows, [sample.aux for sample in stored])

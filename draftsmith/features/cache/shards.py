@@ -1,18 +1,20 @@
 """The offline cache on disk.
 
 `cache.json` names the version and the capture spec. A shard is `NAME.states`, its records end to end and
-each on a page boundary, and `NAME.index`, a safetensors file of their names, lengths and tokens. The index
-is written last, so a shard without one does not exist.
+each on a page boundary, and `NAME.index`, a safetensors file of their names, lengths and tokens. A record
+borrows its first `shared` rows, with their tokens, from an earlier one of the shard, which `parents` names.
+The index is written last, so a shard without one does not exist.
 """
 
 import json
 import logging
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import lru_cache
-from itertools import product
+from itertools import chain, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ from draftsmith.data.pack import Pack
 from draftsmith.errors import UserError
 from draftsmith.features.reading import RowRange
 from draftsmith.features.source import HiddenStates
+from draftsmith.ops.device import take_rows
+from draftsmith.prefixes import Forest, PrefixIndex
 from draftsmith.target.fingerprint import is_newer_than
 from draftsmith.transport.record import Layout, prefix_names, record_name
 
@@ -37,7 +41,7 @@ HEADER = "cache.json"
 PAGE = 4096
 OPEN_SHARDS = 256  # a large cache has more shards than a process may have open
 ADVICE_BYTES = 1 << 20  # the kernel ignores what one call asks for beyond a drive's largest request
-LOCATION = np.dtype([("shard", np.int64), ("offset", np.int64), ("rows", np.int64)])  # 0 rows if not cached
+NO_RECORDS = Forest.unshared(np.empty(0, np.int64))
 
 logger = logging.getLogger(__name__)
 
@@ -74,20 +78,24 @@ def create(folder: Path, header: dict[str, Any]) -> None:
 
 
 def write_shard(folder: Path, name: str, layout: Layout, packs: Iterable[tuple[Pack, HiddenStates]]) -> None:
-    written: list[Pack] = []
+    names: list[int] = []
+    own_tokens: list[np.ndarray] = []
+    prefixes = PrefixIndex(lambda record, _: own_tokens[record])
     with replacing(folder / f"{name}.states") as partial, partial.open("wb") as file:
         for pack, states in packs:
-            for document in states.by_document(pack):
-                record = torch.zeros(padded(len(document) * layout.token_bytes), dtype=torch.uint8)
-                layout.write(record, 0, document)
+            slots = states.by_slot()
+            for path in pack.split(pack.paths):
+                rows = path[prefixes.add(pack.tokens[path]) :]
+                own_tokens.append(pack.tokens[rows])
+                record = torch.zeros(padded(len(rows) * layout.token_bytes), dtype=torch.uint8)
+                layout.write(record, len(rows), 0, take_rows(slots, rows))
                 file.write(record.numpy().data)
-            written.append(pack)
-    index = {
-        "names": np.concatenate([pack.names for pack in written]),
-        "lengths": np.concatenate([pack.lengths for pack in written]),
-        "tokens": np.concatenate([pack.tokens for pack in written]).astype(np.int32),
+            names += pack.names.tolist()
+    index: dict[str, np.ndarray] = {
+        "names": np.array(names, np.uint64),
+        "tokens": np.concatenate(own_tokens).astype(np.int32),
     }
-    write_whole(folder / f"{name}.index", save(index))
+    write_whole(folder / f"{name}.index", save(index | asdict(prefixes.forest())))
 
 
 def _check_target(
@@ -145,40 +153,59 @@ class CacheFiles:
             ) from None
         self.shards = [path.with_suffix(".states") for path in sorted(folder.glob("*.index"))]
         self._map = lru_cache(OPEN_SHARDS)(self._open_map)
+        names, forests = zip(
+            (np.empty(0, np.uint64), NO_RECORDS), *map(self._read_index, self.shards), strict=True
+        )
+        self._names, self.forest = np.concatenate(names), Forest.concatenate(forests)
+        self._firsts = np.cumsum(list(map(len, names)))  # each shard's first record, and the end
+        self._offsets = np.append(0, np.cumsum(padded(self.forest.own * self.layout.token_bytes)))
 
     def locate(self, names: np.ndarray) -> np.ndarray:
-        """The LOCATION of each name. A sample cut shorter since it was captured is the start of a record."""
+        """The record of each name, or -1. A sample cut shorter since its capture is the start of a record."""
         wanted, order = np.unique(names, return_inverse=True)
-        locations = np.zeros(len(wanted), LOCATION)
-        for by_prefix in (False, True):
-            for shard in range(len(self.shards)):
-                if locations["rows"].all():
-                    break
-                known, records = self._read_index(shard, by_prefix)
-                at = np.searchsorted(wanted, known).clip(max=len(wanted) - 1)
-                is_new = (wanted[at] == known) & (locations["rows"][at] == 0)
-                locations[at[is_new]] = records[is_new]
-        return locations[order]
+        found = np.full(len(wanted), -1)
+        for known, records in chain([(self._names, np.arange(len(self._names)))], self._prefixes()):
+            at = np.searchsorted(wanted, known).clip(max=len(wanted) - 1)
+            is_new = (wanted[at] == known) & (found[at] < 0)
+            found[at[is_new]] = records[is_new]
+            if (found >= 0).all():
+                break
+        return found[order]
 
-    def _read_index(self, shard: int, by_prefix: bool) -> tuple[np.ndarray, np.ndarray]:
-        states = self.shards[shard]
+    def _read_index(self, states: Path) -> tuple[np.ndarray, Forest]:
         try:
             with safe_open(states.with_suffix(".index"), "np") as index:
-                names, lengths = index.get_tensor("names"), index.get_tensor("lengths")
-                tokens = index.get_tensor("tokens") if by_prefix else None
-            sizes = padded(lengths * self.layout.token_bytes)
-            if states.stat().st_size != sizes.sum():
-                raise ValueError(f"it should have {sizes.sum():,} bytes")
+                names, forest = index.get_tensor("names"), Forest.unshared(index.get_tensor("lengths"))
+                if "shared" in index.keys():  # noqa: SIM118
+                    forest = Forest(forest.lengths, index.get_tensor("parents"), index.get_tensor("shared"))
+            size = padded(forest.own * self.layout.token_bytes).sum()
+            if states.stat().st_size != size:
+                raise ValueError(f"it should have {size:,} bytes")
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(
                 f"{states} is damaged: {error}. Remove it and its index, and run `draftsmith capture` again."
             ) from None
-        records = np.empty(len(names), LOCATION)
-        records["shard"], records["offset"], records["rows"] = shard, np.cumsum(sizes) - sizes, lengths
-        if tokens is None:
-            return names, records
-        documents = np.split(tokens, np.cumsum(lengths)[:-1])
-        return np.concatenate([prefix_names(each) for each in documents]), records.repeat(lengths)
+        return names, forest
+
+    def _prefixes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each shard: the name of the prefix that ends at each of its rows, and that row's record."""
+        for states, (first, last) in zip(self.shards, pairwise(self._firsts), strict=True):
+            forest = self._read_index(states)[1]
+            with safe_open(states.with_suffix(".index"), "np") as index:
+                own = np.split(index.get_tensor("tokens"), np.cumsum(forest.own)[:-1])
+            names = [
+                prefix_names(forest.join(i, own.__getitem__))[start:] for i, start in enumerate(forest.shared)
+            ]
+            yield np.concatenate(names), np.arange(first, last).repeat(forest.own)
+
+    def place(self, record: int) -> tuple[int, int, int]:
+        """Its shard, its offset there and its rows."""
+        shard = int(np.searchsorted(self._firsts, record, side="right")) - 1
+        return (
+            shard,
+            int(self._offsets[record] - self._offsets[self._firsts[shard]]),
+            int(self.forest.own[record]),
+        )
 
     def _open_map(self, shard: int) -> Tensor:
         with self.shards[shard].open("rb") as file:
@@ -187,13 +214,13 @@ class CacheFiles:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def record(self, location: np.void) -> Tensor:
-        shard, offset, rows = location.item()
+    def view(self, record: int) -> Tensor:
+        shard, offset, rows = self.place(record)
         return self.layout.view(self._map(shard)[offset:], rows)
 
-    def read_ahead(self, location: np.void, slots: Iterable[int], ranges: list[RowRange]) -> None:
+    def read_ahead(self, record: int, slots: Iterable[int], ranges: list[RowRange]) -> None:
         """Have the kernel start reading only these rows. Page faults would read their neighbours too."""
-        shard, offset, rows = location.item()
+        shard, offset, rows = self.place(record)
         with self.shards[shard].open("rb", buffering=0) as file:
             for slot, part in product(slots, ranges):
                 start = offset + self.layout.offset(rows, slot, part.row)

@@ -27,11 +27,11 @@ from draftsmith.distributed.rank_store import RankStore
 from draftsmith.errors import UserError
 from draftsmith.features.cache.reuse import Reuse
 from draftsmith.features.local import LocalSource
-from draftsmith.features.reading import Prefetcher, read_mapped
+from draftsmith.features.reading import Prefetcher, Records, read_mapped
 from draftsmith.features.sizes import WINDOW
 from draftsmith.features.source import FeatureSource, HiddenStates, StatesRequest
 from draftsmith.host import GIB, check_host_memory, format_size, free_host_memory
-from draftsmith.ops.device import to_device
+from draftsmith.ops.device import take_rows, to_device
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
 from draftsmith.transport.record import Layout
@@ -57,11 +57,12 @@ class Tiers:
         rank_store: RankStore,
         reuse: Reuse | None = None,
     ) -> None:
-        self.recipe, self.layout, self.lengths = recipe, layout, corpus.lengths
+        self.recipe, self.layout, self.forest = recipe, layout, corpus.forest
         self._descriptors: list[int] = []
-        self._wanted = np.concatenate([corpus.validation, corpus.train])  # validation is read most often
-        if reuse and not recipe.cache.has_tiers:
-            self._wanted = reuse.samples
+        wanted = np.concatenate([corpus.validation, corpus.train])  # validation is read most often
+        self._wanted = self.forest.with_owners(
+            reuse.samples if reuse and not recipe.cache.has_tiers else wanted
+        )
         first = rank_store.rank - rank_store.rank % rank_store.node_size
         offer: dict[str, Any] = {}
 
@@ -90,10 +91,10 @@ class Tiers:
 
     def _place(self, memory_bytes: int) -> list[int]:
         """Gives each sample its tier and offset, and returns the bytes of each tier."""
-        self.tier, self.offsets = np.full(len(self.lengths), NOT_KEPT), np.zeros_like(self.lengths)
+        self.tier, self.offsets = np.full(len(self.forest.own), NOT_KEPT), np.zeros_like(self.forest.own)
         waiting, sizes = self._wanted, []
         for tier, budget in ((MEMORY, memory_bytes), (DISK, self.recipe.cache.disk_gib * GIB)):
-            edges = np.append(0, np.cumsum(self.lengths[waiting] * self.layout.token_bytes))
+            edges = np.append(0, np.cumsum(self.forest.own[waiting] * self.layout.token_bytes))
             kept = int(np.searchsorted(edges, budget, side="right")) - 1
             self.tier[waiting[:kept]], self.offsets[waiting[:kept]] = tier, edges[:kept]
             sizes.append(int(edges[kept]))
@@ -101,14 +102,14 @@ class Tiers:
         return sizes
 
     def _create(self, reuse: Reuse | None) -> dict[str, Any]:
-        """What the node's ranks need to open the two tiers and the flags."""
+        """What the node's ranks need to open the two tiers, the flags and the counts of written rows."""
         budget, min_free = (self.recipe.cache.memory_gib or 0) * GIB, 0
         if reuse:
             free = free_host_memory()
             budget, min_free = reuse.budget(free), reuse.min_free(free)
         sizes, name = self._place(int(min(budget, sys.maxsize))), f"draftsmith-{secrets.token_hex(8)}"
         check_host_memory(sizes[MEMORY], "Keeping hidden states", "Keep fewer.")
-        for tier, size in enumerate([*sizes, len(self.lengths) + 1]):
+        for tier, size in enumerate([*sizes, len(self.forest.own) + 1, 4 * len(self.forest.own)]):
             if tier == DISK and size:
                 self._descriptors.append(self._reserve_disk(size))
             else:
@@ -134,11 +135,12 @@ class Tiers:
         if not offer or offer["name"] not in str(Path(offer["paths"][MEMORY]).readlink()):
             raise OSError("the ranks of a node do not see each other's processes")
         self.sizes, self._min_free = self._place(offer["memory_bytes"]), offer["min_free"]
-        *self.memory, flags = map(_map, offer["paths"])
-        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.lengths)])
+        *self.memory, flags, written = map(_map, offer["paths"])
+        self._written = written.numpy().view(np.int32)  # a record's first rows may come with a borrower
+        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.forest.own)])
 
     def describe(self) -> str:
-        share = f"{(self.tier != NOT_KEPT).sum():,} of {count(len(self.lengths), 'sample')}"
+        share = f"{(self.tier != NOT_KEPT).sum():,} of {count(len(self.forest.own), 'sample')}"
         memory, disk = map(format_size, self.sizes)
         return f"Keeping the hidden states of {share} for reuse: {memory} in memory and {disk} on disk."
 
@@ -152,16 +154,23 @@ class Tiers:
     def write(self, pack: Pack, states: HiddenStates) -> None:
         assert states.final is not None
         aux = states.aux.unflatten(1, (-1, self.layout.hidden_size))
-        for sample, start, length in zip(pack.samples, pack.starts, pack.lengths, strict=True):
-            self.layout.write(self.record(sample), 0, aux[start : start + length])
-            self.layout.write(
-                self.record(sample), self.layout.final_slot, states.final[start : start + length, None]
-            )
+        for sample, path in zip(pack.samples, pack.split(pack.paths), strict=True):
+            for owner, stop in self.forest.pieces(sample):
+                if (start := int(self._written[owner])) < stop:
+                    rows = path[self.forest.shared[owner] :][start:stop]
+                    write = partial(
+                        self.layout.write, self.record(owner), int(self.forest.own[owner]), row=start
+                    )
+                    write(0, take_rows(aux, rows))
+                    write(self.layout.final_slot, take_rows(states.final[:, None], rows))
+                    self._written[owner] = stop
         self.is_filled[pack.samples] = True
 
     def read(self, request: StatesRequest, device: torch.device) -> HiddenStates:
-        records = [self.layout.view(self.record(i), int(self.lengths[i])) for i in request.pack.samples]
-        return read_mapped(self.layout, request, records, device)
+        def view(sample: int) -> Tensor:
+            return self.layout.view(self.record(sample), int(self.forest.own[sample]))
+
+        return read_mapped(self.layout, request, Records(self.forest, request.pack.samples), view, device)
 
     def close(self) -> None:
         while self._descriptors:
@@ -218,7 +227,7 @@ class TieredSource:
         is_new = ~tiers.is_filled[samples] & ~self._is_asked[samples]
         if request.reader or not is_new.any():
             return self._prefetcher.submit(partial(self._read_once_filled, request))
-        pack = request.only(is_new).pack
+        pack = request.pack.select(is_new)
         self._is_asked[pack.samples] = True
         captured = self.inner.request(StatesRequest.whole(pack, f"{request.name}-kept"))
 
@@ -247,7 +256,7 @@ def _merge(
 ) -> HiddenStates:
     def merge(rows: np.ndarray, *parts: Tensor | None) -> Tensor:
         joined = torch.cat([part for part in parts if part is not None])
-        order = np.argsort(~is_kept[request.pack.documents[rows]], kind="stable").argsort()
+        order = np.argsort(~is_kept[request.pack.owners[rows]], kind="stable").argsort()
         return joined[to_device(order, joined.device)]
 
     final = merge(request.final_rows, kept.final, others.final) if len(request.final_rows) else None

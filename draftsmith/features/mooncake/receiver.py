@@ -16,6 +16,7 @@ from itertools import chain
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,10 @@ from draftsmith.distributed.rank_store import RankStore
 from draftsmith.engines.registry import ENGINES
 from draftsmith.engines.replica import Replica, is_ready, least_busy, send
 from draftsmith.errors import UserError
-from draftsmith.features.reading import Prefetcher, RowRange, gather, gather_slots, read_ranges
+from draftsmith.features.reading import Prefetcher, Records, RowRange, gather, gather_slots, read_ranges
 from draftsmith.features.sizes import READ_BUFFERS, WINDOW, StreamSizes
 from draftsmith.features.source import HiddenStates, StatesRequest
+from draftsmith.prefixes import Forest
 from draftsmith.redaction import redact
 from draftsmith.target.embedding_and_head import EmbeddingAndHead
 from draftsmith.transport.record import Layout
@@ -157,12 +159,14 @@ class StreamSource:
         `check`, if given, is called with the engine's description of itself.
         """
         key = f"draftsmith/{uuid.uuid4().hex}"
-        documents = dict(zip(pack.names.tolist(), (tokens.tolist() for tokens in pack.split()), strict=True))
+        documents = dict(
+            zip(pack.names.tolist(), (tokens.tolist() for tokens in pack.documents()), strict=True)
+        )
         slots = range(self.layout.final_slot + with_final)
         objects = [object_key(key, name, slot) for name in documents for slot in slots]
         if check:
             objects.append(f"{key}/description")
-        ticket = make_ticket(self.store, key, with_final, is_probe=check is not None)
+        ticket = make_ticket(self.store, key, with_final, check is not None, _unsent_rows(pack))
         try:
             self.store.put({key: self._note[:1]}, self.store.segment)  # tells engines that we still wait
             asked_at = time.monotonic()
@@ -212,12 +216,12 @@ class StreamSource:
 
     def _read_in_place(self, objects: list[list[Tensor]], request: StatesRequest) -> HiddenStates:
         """Mooncake would send ranges through the network stack, even from our own segment."""
-        layout, pack = self.layout, request.pack
+        layout, ranges = self.layout, partial(_records(request.pack).ranges, request.pack)
         slots = [[layout.decode(part.view(-1, layout.row_bytes)) for part in each] for each in objects]
-        aux = gather_slots(pack, request.aux_rows, slots[: layout.final_slot], self.device).flatten(1)
+        aux = gather_slots(ranges(request.aux_rows), slots[: layout.final_slot], self.device).flatten(1)
         has_final = len(request.final_rows) > 0
         return HiddenStates(
-            aux, gather(pack, request.final_rows, slots[-1], self.device) if has_final else None
+            aux, gather(ranges(request.final_rows), slots[-1], self.device) if has_final else None
         )
 
     def _read_ranges(self, keys: list[list[str]], request: StatesRequest) -> HiddenStates:
@@ -228,10 +232,22 @@ class StreamSource:
             ranges: dict[str, list[tuple[int, int, int]]] = {}
             for run in runs:
                 part = (run.destination * row_bytes, run.row * row_bytes, run.size * row_bytes)
-                ranges.setdefault(keys[slot][run.document], []).append(part)
+                ranges.setdefault(keys[slot][run.record], []).append(part)
             self.store.read(buffer, ranges)
 
         try:
-            return read_ranges(self.layout, request, fill, buffer, self.device)
+            return read_ranges(self.layout, request, _records(request.pack), fill, buffer, self.device)
         finally:
             self._buffers.put(buffer)
+
+
+def _unsent_rows(pack: Pack) -> dict[int, int]:
+    """By record name. Equal documents have one record, of which the first needs most."""
+    return dict(zip(pack.names[::-1].tolist(), pack.shared[::-1].tolist(), strict=True))
+
+
+def _records(pack: Pack) -> Records:
+    """A pack's rows are each read from their owner's record, so none needs a parent."""
+    unsent, count = _unsent_rows(pack), len(pack.lengths)
+    shared = np.array([unsent[name] for name in pack.names.tolist()])
+    return Records(Forest(pack.lengths, np.full(count, -1), shared), np.arange(count))

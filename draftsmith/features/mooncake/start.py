@@ -49,7 +49,7 @@ def open_stream(
     readers = min(recipe.parallel.ring * recipe.parallel.ulysses, rank_store.size)
     leader = rank_store.rank - rank_store.rank % readers
     is_leader = rank_store.rank == leader
-    needed = sizes.stream_sizes(spec, recipe, len(longest))
+    needed = sizes.stream_sizes(spec, recipe, corpus.forest.widest)
     _check(recipe, rank_store)
     check_host_memory(
         math.ceil(rank_store.node_size / readers) * needed.segment

@@ -12,11 +12,12 @@ from draftsmith.engines.replica import Replica
 from draftsmith.errors import UserError
 from draftsmith.features.mooncake.receiver import StreamSource
 from draftsmith.features.source import StatesRequest
+from draftsmith.prefixes import MIN_SHARED
 from draftsmith.target.teacher import median_error
 from draftsmith.transport.store import Lost, object_key
 from draftsmith.transport.writer import describe
 
-PROBES, PROBE_ROWS = 8, 64
+PROBES, PROBE_ROWS = 8, MIN_SHARED  # so no probe borrows from another
 TOLERANCE = 0.05  # of the way from the best logit down to the mean: rounding may break a near tie
 
 
@@ -53,8 +54,7 @@ def _probe(source: StreamSource, replica: Replica, pack: Pack, longest: int) -> 
             rows = source.store.size(object_key(key, name, 0)) / source.layout.row_bytes
             if rows != length:
                 raise Lost(f"it sent {rows:g} rows for {length} tokens")
-        last_rows = pack.starts + pack.lengths - 1
-        states = source.read(key, StatesRequest(pack, np.arange(len(pack.tokens)), last_rows))
+        states = source.read(key, StatesRequest(pack, np.arange(len(pack.tokens)), pack.last_rows))
     assert states.final is not None
     logits = source.teacher.logits(states.final).float().cpu()
     best, chosen = logits.amax(1), logits[range(len(logits)), list(next_tokens.values())]
