@@ -223,8 +223,9 @@ class TrainSection(Section):
     max_steps: NonNegativeInt | None = None
     """Train for exactly this many steps, in place of `epochs`. An override of either one replaces both."""
     tokens_per_step: PositiveInt | None = None
-    """The batch size, in tokens per optimiser step over all GPUs. Gradients accumulate to reach it.
-    Unset: that of the run's checkpoint, else by the data, the draft and the ranks."""
+    """The batch size, in tokens per optimiser step over all GPUs. A shared prefix counts once.
+    Gradients accumulate to reach it. Unset: that of the run's checkpoint, else by the data, the draft
+    and the ranks."""
     anchors: PositiveInt | None = None
     """Most draft rounds trained per sample and epoch. Unset: all for Eagle3, 512 for block drafts."""
     optimizer: Literal["adamw", "muon"] = "muon"

@@ -40,9 +40,7 @@ def fill_cache(recipe: Recipe, spec: CaptureSpec, corpus: Corpus, device: torch.
     try:
         missing = _missing_shards(_open_for_writing(recipe, layout), corpus)
         if missing:
-            rows = sum(corpus.forest.count_rows(samples.tolist()) for samples in missing.values())
-            padding = shards.PAGE * sum(map(len, missing.values()))
-            _check_space(recipe, rows * (layout.token_bytes + 4) + padding)  # an index holds tokens as int32
+            _check_space(recipe, sum(_shard_bytes(corpus, samples, layout) for samples in missing.values()))
             with open_engine(recipe, spec, corpus, device, RankStore()) as source:
                 for name in _claim(recipe, list(missing)):
                     packs = into_packs(missing[name].tolist(), corpus.forest, recipe.train.pack_tokens)
@@ -73,6 +71,12 @@ def _missing_shards(cache: shards.CacheFiles, corpus: Corpus) -> dict[str, np.nd
     edges = np.flatnonzero(np.diff(np.cumsum(corpus.forest.own[samples]) // SHARD_TOKENS)) + 1
     groups = (group[is_missing[group]] for group in np.split(samples, edges))
     return {hashlib.sha256(names[shard].tobytes()).hexdigest()[:16]: shard for shard in groups if len(shard)}
+
+
+def _shard_bytes(corpus: Corpus, samples: np.ndarray, layout: Layout) -> int:
+    reach: dict[int, int] = {}
+    rows = np.array([corpus.forest.count_rows([sample], reach) for sample in samples.tolist()])
+    return int((shards.padded(rows * layout.token_bytes) + 4 * rows).sum())  # the index holds tokens as int32
 
 
 def _check_space(recipe: Recipe, needed: int) -> None:
