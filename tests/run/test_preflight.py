@@ -44,7 +44,7 @@ def drops_the_lse_gradient(backend, starts, stops):
     return kernel
 
 
-def fails_to_build(backend, starts, stops):
+def fails_to_build(*_):
     raise RuntimeError("out of resource: shared memory")
 
 
