@@ -18,6 +18,7 @@ from benchmarks import gpu
 EVERYWHERE = [
     "counts",
     "step",
+    "prefixes",
     "kernels",
     "capture",
     "compiles",

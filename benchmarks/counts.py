@@ -219,7 +219,7 @@ def main(description: str = __doc__, lower: Lower | None = None) -> None:
             packs = max(workload.tokens_per_step / len(pack.tokens), 1)
             for precision in arguments.precision or ["bf16", "fp8"]:
                 scoring, update = count(algorithm, pack, precision, lower)
-                rate = round(len(pack.tokens) / (scoring.seconds + update.seconds / packs), -2)
+                rate = round(len(pack.paths) / (scoring.seconds + update.seconds / packs), -2)
                 print_counts(f"{algorithm}, {name}, {precision}", scoring, f"{rate:,.0f}", arguments.detail)
         print_counts(f"{algorithm}, an update", update, "", arguments.detail)
 

@@ -115,7 +115,7 @@ def our_step(job: Job, workload: workloads.Workload) -> Step:
         metrics = trainer.metrics()
         if metrics["skipped_steps"] or metrics["loss"] is None:
             raise FloatingPointError("The step's loss or gradients are not finite.")
-        return metrics | {"tokens": sum(len(pack.tokens) for pack in packs)}
+        return metrics | {"tokens": sum(len(pack.paths) for pack in packs)}
 
     return step
 

@@ -34,6 +34,7 @@ class Workload:
     anchors: int  # per document, for block drafts beside a peer
     is_ragged: bool = False  # each document's turns are scaled at random
     tokens_per_step: int = MAX_STEP_TOKENS  # under the default recipe, which goes by the corpus's size
+    opening: int = 0  # tokens of the first prompt that all documents share
 
     @property
     def pack_tokens(self) -> int:
@@ -47,6 +48,8 @@ WORKLOADS = {
     "long": Workload(1, 1, [(3072, 1024)] * 32, 8192),
     "small": Workload(1, 2, [(64, 160), (96, 192)], 64, tokens_per_step=MIN_STEP_TOKENS),
     "short": Workload(1, 8, [(96, 32)], 32, is_ragged=True, tokens_per_step=MIN_STEP_TOKENS),
+    "system": Workload(4, 8, [(2256, 512)], 512, opening=2000),
+    "small-system": Workload(1, 8, [(2064, 64)], 64, tokens_per_step=MIN_STEP_TOKENS, opening=2000),
     "tiny": Workload(1, 2, [(24, 8)], 8, is_ragged=True, tokens_per_step=128),
 }
 
@@ -85,6 +88,8 @@ def make_pack(workload: Workload, random: np.random.Generator, vocab_size: int =
             lengths = (lengths * random.uniform(0.25, 1.75, len(lengths))).astype(int)
         masks.append(np.repeat(np.arange(len(lengths)) % 2, lengths))
     tokens = [random.integers(vocab_size, size=len(mask)) for mask in masks]
+    for document in tokens:
+        document[: workload.opening] = tokens[0][: workload.opening]
     return Pack.of(range(len(masks)), tokens, masks)
 
 

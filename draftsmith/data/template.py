@@ -64,10 +64,7 @@ class ChatTemplate:
         renderer = self.renderer.for_row(options)
         return self._encode(renderer.prompt(renderer.adapt(messages), tools), {})
 
-    def samples(self, chat: Chat, max_length: int | None = None) -> list[Sample]:
-        return list(self.each_sample(chat, max_length))
-
-    def each_sample(self, chat: Chat, max_length: int | None = None) -> Iterator[Sample]:
+    def samples(self, chat: Chat, max_length: int | None = None) -> Iterator[Sample]:
         """Every answer after its own prompt. Turns share a sample while each prompt extends the one before.
 
         `max_length` cuts nothing here. It saves the work on turns that would begin past it.

@@ -85,7 +85,7 @@ class RowTokeniser:
             opening: object
             samples: Iterable[Sample]
             if isinstance(parsed, Chat):
-                samples = self.template.each_sample(parsed, limit)
+                samples = self.template.samples(parsed, limit)
                 opening = next(message["content"] for message in parsed.messages if message["role"] == "user")
                 has_calls = any("tool_calls" in message for message in parsed.messages)
                 result.loses_calls = has_calls and not self.template.renderer.renders_calls

@@ -69,7 +69,7 @@ class Reply(BaseModel, extra="allow"):
             return choice.token_ids
         tokens = template.tokenizer.encode(choice.text, add_special_tokens=False, verbose=False)
         if choice.finish_reason == "stop":
-            tokens.append(template.samples(EXCHANGE)[0].tokens[-1])  # how the template ends an answer
+            tokens.append(next(template.samples(EXCHANGE)).tokens[-1])  # how the template ends an answer
         return tokens
 
 

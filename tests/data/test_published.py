@@ -82,7 +82,7 @@ def test_every_answer_follows_the_served_prompt(origin, name, kind):
     chat = parse_row({"messages": CHATS[kind], "tools": [chats.WEATHER] if kind == "tools" else None})
     if (name, kind) == ("gemma3", "tools"):
         with pytest.raises(UnusableRow, match="roles must alternate"):
-            load(origin, name).samples(chat)
+            list(load(origin, name).samples(chat))
         return
     turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
     for thinking in (None, True, False):

@@ -29,7 +29,7 @@ def test_only_answers_are_trained_and_not_questions_or_results(name):
 def test_the_tokens_and_mask_are_those_of_the_messages(name, options, turns):
     template = make_template(families.TEMPLATES[name], **options)
     text = template.tokenizer.apply_chat_template(CHAT[:turns], tokenize=False)
-    assert [template.text_sample(text)] == template.samples(parse_row({"messages": CHAT[:turns]}))
+    assert [template.text_sample(text)] == list(template.samples(parse_row({"messages": CHAT[:turns]})))
 
 
 def test_plain_text_is_all_trained_and_a_rendered_prompt_is_not(recipe_for):

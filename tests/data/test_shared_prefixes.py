@@ -40,7 +40,7 @@ def test_samples_come_back_whole_and_the_files_hold_the_distinct_tokens(tiny_tar
     rows = [chat(4, name, "Be brief. " * 12) for name in "abca"]
     recipe = recipe_for(rows, tmp_path, tiny_target)
     corpus, template = prepare(recipe), RowTokeniser(recipe).template
-    expected = [sample for row in rows for sample in template.each_sample(parse_row(row))]
+    expected = [sample for row in rows for sample in template.samples(parse_row(row))]
     assert len(expected) == len(corpus.lengths) == 16
     for index, sample in enumerate(expected):
         assert (corpus.tokens(index).tolist(), corpus.mask(index).tolist()) == (sample.tokens, sample.mask)

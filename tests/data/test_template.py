@@ -159,9 +159,9 @@ def test_a_long_chat_is_tokenised_once_and_only_as_far_as_needed():
     pieces, encode = [], template._encode_whole
     template._encode_whole = lambda piece: pieces.append(piece) or encode(piece)
     chat = parse_row({"messages": messages})
-    assert len(template.samples(chat)) == 60
+    assert len(list(template.samples(chat))) == 60
     assert sum(map(len, pieces)) < 2 * len(template.tokenizer.apply_chat_template(messages, tokenize=False))
-    assert len(template.samples(chat, max_length=500)) < 5
+    assert len(list(template.samples(chat, max_length=500))) < 5
 
 
 def test_a_later_turn_that_fits_again_is_kept():
@@ -182,7 +182,7 @@ def test_generated_ids_are_kept_only_for_the_same_vocabulary():
     letters = template.tokenizer.convert_tokens_to_ids(list("Question"))  # not how the text tokenises
     messages = [user("Q1"), assistant("Question", token_ids=letters), user("Q2"), assistant("A2")]
 
-    same = template.samples(parse_row({"messages": messages, "vocabulary_id": template.vocabulary_id}))
+    same = list(template.samples(parse_row({"messages": messages, "vocabulary_id": template.vocabulary_id})))
     (_, first), (prompt, _) = answers(same)
     assert first == letters
     assert prompt == template.prompt([user("Q1"), assistant("Question"), user("Q2")])
@@ -193,7 +193,7 @@ def test_generated_ids_are_kept_only_for_the_same_vocabulary():
 
 def test_prompts_without_answers_point_to_regeneration():
     with pytest.raises(UnusableRow, match=r"data\.regenerate=true"):
-        make_template(chats.PLAIN).samples(parse_row({"turns": ["Q1", "Q2"]}))
+        list(make_template(chats.PLAIN).samples(parse_row({"turns": ["Q1", "Q2"]})))
 
 
 def test_end_ids_are_gathered_from_lists_and_no_pad_token_is_needed(tiny_target, tmp_path):

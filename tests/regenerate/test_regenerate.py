@@ -65,7 +65,7 @@ def test_each_turn_follows_the_new_answers_and_is_trained_as_generated(make, ter
             tokenizer.decode(answer[:-1]),
         )
         generated += answer
-    samples = load_template(recipe.target, None, {}).samples(parse_row(row))
+    samples = list(load_template(recipe.target, None, {}).samples(parse_row(row)))
     assert [t for s in samples for t, kept in zip(s.tokens, s.mask, strict=True) if kept] == generated
 
 
