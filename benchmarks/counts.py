@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import workloads
 from benchmarks.measuring import print_row
 from benchmarks.step import default_job
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.world import World
 from draftsmith.models.config import DraftConfig
@@ -32,7 +33,6 @@ from draftsmith.ops.backend import Backend, KernelChoice
 from draftsmith.ops.kernels import Flex, flex_region
 from draftsmith.plan.step import empty_states, empty_trainer, plan_pack
 from draftsmith.plan.tracing import META, Ledger, Rehearsal
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.train.feed import Batch
 from draftsmith.train.micro_batch import MicroBatch
 from draftsmith.train.scoring import Totals
@@ -203,7 +203,7 @@ def print_counts(name: str, counts: Counts, tokens_per_s: str, is_detailed: bool
 
 def main(description: str = __doc__, lower: Lower | None = None) -> None:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--algorithm", action="append", choices=SEPARATE_ALGORITHMS)
     parser.add_argument("--workload", action="append", choices=workloads.WORKLOADS)
     parser.add_argument("--precision", action="append", choices=["bf16", "fp8"])
     parser.add_argument("--detail", action="store_true", help="list every operation and region")
@@ -212,7 +212,7 @@ def main(description: str = __doc__, lower: Lower | None = None) -> None:
     columns += ["Host calls (compiled)", "Launches", "Estimated ms", "Estimated H100 tokens/s"]
     print_row(*columns)
     print("|---" * len(columns) + "|")
-    for algorithm in arguments.algorithm or ALGORITHMS:
+    for algorithm in arguments.algorithm or SEPARATE_ALGORITHMS:
         for name in arguments.workload or ["chat", "agent"]:
             workload = workloads.WORKLOADS[name]
             pack = workloads.make_pack(workload, np.random.default_rng(0))

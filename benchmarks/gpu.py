@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from benchmarks.stages import FAILED, PASSED, Record, Runner, Stage
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.engines.guard import GRACE_SECONDS
-from draftsmith.recipe.algorithms import ALGORITHMS
 
 SPARE_SECONDS = GRACE_SECONDS + 15  # for importing torch before the clock starts, and for ending the stages
 MAX_PRINTED_DETAIL = 400
@@ -62,7 +62,7 @@ def plan_waves(is_rehearsal: bool, ranks: int) -> list[list[Stage]]:
         kernels(128, "eagle3", "uncompiled", attention="flash", compile=False),
         target(128),
         target(256),
-        *map(run, ALGORITHMS),
+        *map(run, SEPARATE_ALGORITHMS),
     ]
     return [
         [*checks, step("eagle3", "chat"), step("dflash", "chat")],

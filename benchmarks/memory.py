@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.data.corpus import prepare
 from draftsmith.plan.machine import Machine
 from draftsmith.plan.memory import Setting
 from draftsmith.plan.workload import Workload
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run.pipeline import train
 from draftsmith.train.checkpoints import Checkpoints
@@ -116,10 +116,10 @@ def compare(folder: Path, algorithm: str, shape: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--algorithm", action="append", choices=SEPARATE_ALGORITHMS)
     parser.add_argument("--shape", action="append", choices=SHAPES)
     arguments = parser.parse_args()
-    algorithms = arguments.algorithm or list(ALGORITHMS)
+    algorithms = arguments.algorithm or list(SEPARATE_ALGORITHMS)
     print("The estimate's error, and the measured peak in MiB:\n")
     print("| Shape |", " | ".join(algorithms), "|\n|" + "---|" * (len(algorithms) + 1))
     for shape in arguments.shape or SHAPES:

@@ -18,13 +18,13 @@ import torch
 from benchmarks import workloads
 from benchmarks.measuring import print_row
 from benchmarks.step import PEER_TERMS, default_job
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.distributed.group import Group, SequenceGroup
 from draftsmith.distributed.world import World
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.registry import build_empty
 from draftsmith.ops.losses import Objective
 from draftsmith.plan.tracing import Ledger
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.micro_batch import Tiling, choose_anchors, make_micro_batch
 from draftsmith.train.optimizer import Optimizer
@@ -108,7 +108,7 @@ def count_update(algorithm: str, ranks: int, optimizer: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--algorithm", action="append", choices=SEPARATE_ALGORITHMS)
     parser.add_argument("--workload", choices=workloads.WORKLOADS, default="agent")
     arguments = parser.parse_args()
     algorithms = arguments.algorithm or ["eagle3", "dflash"]

@@ -20,6 +20,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.measuring import IS_GPU, make_parser, print_row, seconds, start_table
 from benchmarks.speculators_step import speculators_step
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.distributed.world import World
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.config import DraftConfig
@@ -27,7 +28,6 @@ from draftsmith.models.initialise import start_draft
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import Backend
 from draftsmith.ops.device import default_device
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import Recipe
 from draftsmith.target.cpu import keep_freed_memory
 from draftsmith.target.info import TargetInfo
@@ -150,14 +150,14 @@ def cells(make_step: Callable[[], Step]) -> tuple[object, ...]:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("options", nargs="*", metavar="train.key=value")
-    parser.add_argument("--algorithm", action="append", choices=ALGORITHMS)
+    parser.add_argument("--algorithm", action="append", choices=SEPARATE_ALGORITHMS)
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
     info, has_peer = workloads.target_info(arguments.shape), importlib.util.find_spec("speculators")
     keep_freed_memory()  # as loading a target does; here the peer gains from it too
 
     start_table(arguments.shape, "Algorithm", "Workload", "Trainer", "Tokens/s", "Peak GiB", "First step, s")
-    for algorithm in arguments.algorithm or ALGORITHMS:
+    for algorithm in arguments.algorithm or SEPARATE_ALGORITHMS:
         job = default_job(algorithm, info, **train_options(arguments.options))
         for name in arguments.workload or (["chat", "agent"] if IS_GPU else ["small"]):
             workload = workloads.WORKLOADS[name]

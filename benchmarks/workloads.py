@@ -11,10 +11,15 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import MAX_STEP_TOKENS, MIN_STEP_TOKENS
 from draftsmith.features.source import HiddenStates
+from draftsmith.models.config import ShippedConfig
+from draftsmith.models.registry import config_class
 from draftsmith.ops.device import default_device
+from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.target.info import TargetInfo
 from tests import tiny
 
+# Those that any target can have. The others need one that ships them.
+SEPARATE_ALGORITHMS = [name for name in ALGORITHMS if not issubclass(config_class(name), ShippedConfig)]
 DRAFT_VOCAB = 32000  # Eagle3's. Block drafts use the whole vocabulary.
 # layers, width, MLP width, heads, key/value heads, head width, vocabulary
 SHAPES = {

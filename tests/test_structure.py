@@ -77,7 +77,9 @@ def modules_naming(pattern):
 
 
 def test_only_an_algorithms_own_folder_and_its_table_name_it():
-    naming = modules_naming(r"eagle3|\beagle_(?!aux)|dflash|dspark")  # eagle_aux... is a setting of vLLM
+    naming = modules_naming(
+        r"eagle3|\beagle_(?!aux)|dflash|dspark|nextn|\bmtp_"
+    )  # eagle_aux... is a setting of vLLM
     outside = {module for module in naming if module.split(".")[1:2] not in ([name] for name in ALGORITHMS)}
     # SGLang has a capture hook for each kind of draft, and its adapter says which targets have which.
     assert {module for module in outside if not module.startswith("engines.sglang")} == {"recipe.algorithms"}

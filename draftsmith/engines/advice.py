@@ -6,9 +6,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from draftsmith.engines.adapter import Runtime
 from draftsmith.engines.registry import RUNTIMES, SERVING_ENGINES
 from draftsmith.errors import UserError
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
 from draftsmith.target.merge import merged_in_shell
 
@@ -41,7 +42,7 @@ def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[
     for key, engine in RUNTIMES.items():
         if not (serving := config.serving().get(key)):
             unsupported = [config.title]
-        elif engine.hands_over_states(architecture, serving.method) is False:
+        elif _takes_target(engine, config, architecture) is False:
             unsupported = [
                 f"{config.title} on {architecture}: as of {engine.checked_version}, "
                 "it cannot hand that target's hidden states to such a draft"
@@ -53,7 +54,15 @@ def serving_problems(config: DraftConfig, target: TargetInfo) -> dict[str, list[
     return problems
 
 
+def _takes_target(engine: Runtime, config: DraftConfig, architecture: str) -> bool | None:
+    """A draft that ships with its target needs no hook for hidden states. None if unknown."""
+    method = config.serving()[engine.key].method
+    return isinstance(config, ShippedConfig) or engine.hands_over_states(architecture, method)
+
+
 def _unsupported_everywhere(config: DraftConfig) -> Iterator[str]:
+    if isinstance(config, ShippedConfig):
+        return
     if config.has_unequal_windows:
         yield "sliding windows of different sizes (draft.sliding_window)"
     if not config.qk_norm and config.hidden_size % config.heads != 0:
@@ -64,9 +73,9 @@ def serving_doubts(config: DraftConfig, target: TargetInfo) -> dict[str, list[st
     """For each engine, what about the target could stop its command from working."""
     architecture = target_architecture(target)
     doubts: dict[str, list[str]] = {key: [] for key in RUNTIMES}
-    for key, serving in config.serving().items():
+    for key in config.serving():
         engine = RUNTIMES[key]
-        if engine.hands_over_states(architecture, serving.method) is None:
+        if _takes_target(engine, config, architecture) is None:
             doubts[key].append(
                 f"Draftsmith does not know whether {engine.name} can draft for {architecture}."
             )

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from draftsmith.engines.adapter import Runtime, architectures
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, ShippedConfig
 
 CONVERTER = "python llama.cpp/convert_hf_to_gguf.py"
 
@@ -35,12 +35,32 @@ class LlamaCpp(Runtime):
 
     def serve_command(self, model: str, draft: str, config: DraftConfig, weights: str | None = None) -> str:
         target, method = weights or _folder(model), config.serving()[self.key].method
-        return (
-            f"{CONVERTER} {target} --outfile target.gguf &&\n"
-            f"{CONVERTER} {_folder(draft)} --target-model-dir {target} --outfile draft.gguf &&\n"
-            f"llama-server -m target.gguf -md draft.gguf --spec-type {method} "
-            f"--spec-draft-n-max {config.depth} --host 127.0.0.1"
-        )
+        convert = _convert_shipped if isinstance(config, ShippedConfig) else _convert
+        serve = f"llama-server -m target.gguf -md draft.gguf --spec-type {method}"
+        steps = [
+            *convert(target, _folder(draft)),
+            f"{serve} --spec-draft-n-max {config.depth} --host 127.0.0.1",
+        ]
+        return " &&\n".join(steps)
+
+
+def _convert(target: str, draft: str) -> list[str]:
+    return [
+        f"{CONVERTER} {target} --outfile target.gguf",
+        f"{CONVERTER} {draft} --target-model-dir {target} --outfile draft.gguf",
+    ]
+
+
+def _convert_shipped(target: str, draft: str) -> list[str]:
+    """The converter wants the head in one folder with the target's tokenizer, embedding and output layer.
+    With no index it reads the files in order, and the last tensor of a name counts."""
+    return [
+        f'both="$(mktemp -d)" && ln -s "$(realpath {target})"/* "$both" && rm -f "$both"/*.index.json',
+        f'ln -sf "$(realpath {draft})/config.json" "$both"',
+        f'ln -s "$(realpath {draft})/model.safetensors" "$both/model~draft.safetensors"',
+        f"{CONVERTER} {target} --no-mtp --outfile target.gguf",
+        f'{CONVERTER} "$both" --mtp --outfile draft.gguf',
+    ]
 
 
 def _folder(name: str) -> str:

@@ -90,7 +90,7 @@ def decode(
             if token in stop_ids or len(result.tokens) >= max_new_tokens:
                 return result
         if draft is not None:
-            context = draft.extend(context, aux[0, : len(following)], following)
+            context = draft.extend(context, (aux if aux_layers else final)[0, : len(following)], following)
             proposed = draft.propose(context, decided[-1], verifier.draw, min_confidence)
             proposed = proposed[: target.max_positions - length - 1]
         tokens = torch.cat([decided[-1:], proposed])[None]

@@ -26,7 +26,8 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
         "Tokens drafted per round": config.depth,
         "Aux layers (their input hidden states are read; counted from 0)": ", ".join(
             map(str, config.aux_layers)
-        ),
+        )
+        or "None; it reads the final state",
         "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
         **facts,
     }

@@ -1,14 +1,16 @@
 """Brings a draft's config.json to one level, whichever layout it has, and finds its algorithm."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from draftsmith.errors import UserError
-from draftsmith.models.checkpoint_keys import CheckpointKeys
+from draftsmith.models.checkpoint_keys import CheckpointKeys, OwnSection
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.registry import config_classes
 from draftsmith.recipe.algorithms import ALGORITHMS
+
+Keys = TypeVar("Keys", bound=BaseModel)
 
 FORMAT_VERSION = 2
 # Keys that list the target's layers. Algorithms put prefixes of their own before them.
@@ -21,7 +23,7 @@ OTHER_KINDS = {
     "domino": "Domino",
     "xpress": "XPress",
     "dspine": "DSpine",
-    "mtp": "multi-token prediction (MTP)",
+    "mtp": "multi-token prediction (MTP) in another layout than its target's",
 }
 
 # Keys that make an engine compute something else: what they turn on, and the values that leave it off.
@@ -53,8 +55,7 @@ def read_keys(config_json: dict[str, Any]) -> tuple[type[DraftConfig], Checkpoin
     flat, kinds = _flatten(config_json), config_classes()
     _refuse_other_drafts(flat)
     keys = _validate(CheckpointKeys, flat)
-    if keys.draftsmith and keys.draftsmith.format_version > FORMAT_VERSION:
-        raise UserError(f"It has format version {keys.draftsmith.format_version}. Upgrade Draftsmith.")
+    read_own_section(flat)
     name = keys.speculators_model_type or next(iter(keys.architectures), "")
     for kind in reversed(kinds):  # an algorithm may claim some checkpoints of the one that it extends
         if kind.claims(name, flat):
@@ -62,7 +63,17 @@ def read_keys(config_json: dict[str, Any]) -> tuple[type[DraftConfig], Checkpoin
     raise UserError(f"Its architecture, {name!r}, is none of {', '.join(kind.title for kind in kinds)}.")
 
 
-def _validate(keys_class: type[CheckpointKeys], flat: dict[str, Any]) -> CheckpointKeys:
+def read_own_section(config_json: dict[str, Any]) -> OwnSection | None:
+    """What an export says of itself. A later format is refused."""
+    if config_json.get("draftsmith") is None:
+        return None
+    own = _validate(OwnSection, config_json["draftsmith"])
+    if own.format_version > FORMAT_VERSION:
+        raise UserError(f"It has format version {own.format_version}. Upgrade Draftsmith.")
+    return own
+
+
+def _validate(keys_class: type[Keys], flat: dict[str, Any]) -> Keys:
     try:
         return keys_class.model_validate(flat)
     except ValidationError as error:

@@ -5,13 +5,16 @@ from typing import Any
 import torch
 
 from draftsmith.formats.keys import FORMAT_VERSION
-from draftsmith.models.config import DraftConfig
+from draftsmith.formats.shipped import shipped_config
+from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.target.info import TargetInfo
 
 
 def portable_config(
     config: DraftConfig, target: TargetInfo, dtype: torch.dtype, made_for: str | None
 ) -> dict[str, Any]:
+    if isinstance(config, ShippedConfig):
+        return shipped_config(config, target, made_for)
     dtype_name = str(dtype).removeprefix("torch.")
     own: dict[str, Any] = {"format_version": FORMAT_VERSION, "target_fingerprint": made_for}
     if config.has_unequal_windows:

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftsmith.errors import UserError
 from draftsmith.formats import draft_files
+from draftsmith.formats.keys import read_own_section
+from draftsmith.formats.shipped import find_shipped, read_shipped
 from draftsmith.formats.tensors import check_tensors, drop_redundant, to_own_names
 from draftsmith.formats.translate import check_config, read_config
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build, build_empty
@@ -58,6 +61,8 @@ def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None
 
 def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
     config_json = draft_files.read_json(draft_files.fetch(source) / draft_files.CONFIG)
+    if shipped := find_shipped(config_json, target):
+        return _read_shipped(source, shipped, config_json)
     kind, keys = check_config(config_json, target)  # before gigabytes are fetched
     stored = draft_files.read_weights(source)
     tensors = to_own_names(kind, stored)
@@ -72,6 +77,21 @@ def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] |
     drop_redundant(config, tensors)
     check_tensors(config, tensors)
     return Checkpoint(config, tensors, keys.draftsmith.target_fingerprint if keys.draftsmith else None)
+
+
+def read_targets_own(config: ShippedConfig, target: TargetInfo) -> Checkpoint:
+    """The draft that ships with the target, or with its LoRA's base."""
+    source = target.adapter.base.model if target.adapter else target.name
+    try:
+        return _read_shipped(source, config, {})
+    except UserError as error:
+        raise UserError(f"Cannot start from the head of {source}. {error}") from None
+
+
+def _read_shipped(source: str, config: ShippedConfig, config_json: dict[str, Any]) -> Checkpoint:
+    stored, own = read_shipped(source, config), read_own_section(config_json)
+    check_tensors(config, tensors := config.own_tensors(stored))
+    return Checkpoint(config.for_stored_names(stored), tensors, own.target_fingerprint if own else None)
 
 
 def load_draft(checkpoint: Checkpoint, teacher: Teacher, dtype: torch.dtype | None = None) -> Draft:

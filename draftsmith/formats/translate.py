@@ -10,6 +10,7 @@ from draftsmith import wording
 from draftsmith.errors import UserError
 from draftsmith.formats.keys import read_keys
 from draftsmith.formats.positions import read_rope, read_windows
+from draftsmith.formats.shipped import find_shipped
 from draftsmith.models.checkpoint_keys import CheckpointKeys, stated_or
 from draftsmith.models.config import DraftConfig
 from draftsmith.models.resolve import default_aux_layers
@@ -40,6 +41,8 @@ def read_config(
     tensors: Mapping[str, Tensor] | None = None,
 ) -> DraftConfig:
     """`aux_layers` overrides the checkpoint's. `tensors` settle what the config leaves unsaid."""
+    if shipped := find_shipped(config_json, target):
+        return shipped
     kind, keys = check_config(config_json, target)
     tensors = tensors or {}
     draft_vocab_size = keys.draft_vocab_size or keys.vocab_size

@@ -50,10 +50,9 @@ def write_draft(
     """
     folder = Path(folder)
     check_destination(folder)
-    tensors = {
-        name: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else torch.int64, copy=True)
-        for name, tensor in tensors.items()
-    }
+    dtypes = {name: dtype if tensor.is_floating_point() else torch.int64 for name, tensor in tensors.items()}
+    dtypes |= dict.fromkeys(config.float32_tensors, torch.float32)
+    tensors = {name: tensor.detach().to("cpu", dtypes[name], copy=True) for name, tensor in tensors.items()}
     try:
         check_tensors(config, tensors)
         config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.source))

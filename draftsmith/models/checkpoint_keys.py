@@ -18,6 +18,7 @@ class SpeculatorsSection(BaseModel):
 class OwnSection(BaseModel):
     format_version: PositiveInt
     target_fingerprint: str | None = None  # from version 2
+    depth: PositiveInt | None = None  # only where the config is the target's
     windows: list[PositiveInt | None] | None = None  # only if they differ, which `sliding_window` cannot say
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from draftsmith.errors import UserError
 from draftsmith.models.checkpoint_keys import CheckpointKeys
 from draftsmith.recipe.schema import LossTerm, Weighting
+from draftsmith.target.info import TargetInfo
 
 LLAMA_CPP_BUILD = "11549"  # the oldest that was seen to run a draft
 
@@ -60,6 +61,7 @@ class DraftConfig(ABC):
     keys_class: ClassVar[type[CheckpointKeys]] = CheckpointKeys
     keys_section: ClassVar[str | None] = None  # where config.json may nest some keys
     tensor_renames: ClassVar[dict[str, str]] = {}  # patterns of other trainers' names, and ours
+    float32_tensors: ClassVar[tuple[str, ...]] = ()  # an export never rounds these
     layers_key: ClassVar[str] = '"target_layer_ids" (the layers whose outputs it reads, counted from 0)'
 
     depth: int  # draft tokens per round
@@ -90,6 +92,21 @@ class DraftConfig(ABC):
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def input_states(self) -> int:
+        """The target's states that it reads for a row. With no aux layer, that is the final state."""
+        return len(self.aux_layers) or 1
+
+    @property
+    def has_centred_norms(self) -> bool:
+        """Whether a norm's gain is 1 plus its weight."""
+        return False
+
+    @property
+    def row_values(self) -> int:
+        """Roughly the activations that a drafted position keeps for the backward pass."""
+        return self.layers * (10 * self.hidden_size + 3 * self.intermediate_size)
 
     @property
     def is_pruned(self) -> bool:
@@ -132,7 +149,7 @@ class DraftConfig(ABC):
 
     def check(self) -> None:
         aux = list(self.aux_layers)
-        if aux != sorted(set(aux)) or aux[-1] >= self.target_layers:
+        if aux != sorted(set(aux)) or max(aux, default=0) >= self.target_layers:
             raise UserError(
                 f"draft.aux_layers {aux} must rise strictly and lie within 1 to {self.target_layers - 1}."
             )
@@ -148,6 +165,10 @@ class DraftConfig(ABC):
             )
         if any(window and window <= self.slots for window in self.windows):
             raise UserError(f"draft.sliding_window must be more than {self.slots}, the slots of a round.")
+
+    def for_kernel_check(self) -> "DraftConfig":
+        """A draft that needs the same kernels, with one layer of each kind."""
+        return replace(self, windows=tuple(dict.fromkeys(self.windows)))
 
     @classmethod
     def claims(cls, name: str, keys: Mapping[str, Any]) -> bool:
@@ -175,3 +196,30 @@ class DraftConfig(ABC):
     def serving(self) -> dict[str, Serving]:
         """By engine. An engine that is left out cannot serve it."""
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShippedConfig(DraftConfig):
+    """Of a draft that ships inside its target's checkpoint, and starts from there. Engines build it from the
+    target's config, so only its depth can be chosen. `architectures` are those of its targets, and
+    `checkpoint_keys` go into the language model's part of that config."""
+
+    @classmethod
+    @abstractmethod
+    def of_target(cls, target: TargetInfo) -> "ShippedConfig": ...
+
+    @abstractmethod
+    def holds(self, name: str) -> bool:
+        """Whether this tensor of a checkpoint is the draft's."""
+
+    @abstractmethod
+    def own_tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The reverse of `stored_tensors`."""
+
+    @classmethod
+    def claims(cls, name: str, keys: Mapping[str, Any]) -> bool:
+        return False
+
+    @classmethod
+    def from_checkpoint(cls, keys: Any, tensors: Mapping[str, Tensor], **common: Any) -> DraftConfig:
+        raise TypeError(f"{cls.title} has no config of its own.")

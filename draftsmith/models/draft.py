@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.layers import RMSNorm
+from draftsmith.models.layers import norm_of
 from draftsmith.models.linear import Linear, Module, Role
 from draftsmith.models.rotary import Rotary
 from draftsmith.ops.attention import QueryRanges
@@ -41,7 +41,7 @@ class Draft(Module, ABC):
     def __init__(self, config: DraftConfig, teacher: Teacher) -> None:
         super().__init__()
         self.config, self.teacher, self.rotary = config, teacher, Rotary(config)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.norm = norm_of(config, config.hidden_size)
         self._borrowed_head = teacher.head.detach()
         if config.own_embedding:
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size).requires_grad_(False)
@@ -135,3 +135,10 @@ def append_keys(
         return ranges.share(heads["k"], heads["v"])
     keys, values = past.layers[layer]
     return torch.cat([keys, heads["k"]]), torch.cat([values, heads["v"]])
+
+
+def append_private(earlier: tuple[Tensor, Tensor] | None, heads: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    keys, values = heads["k"][:, None], heads["v"][:, None]
+    if earlier is None:
+        return keys, values
+    return torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)

@@ -11,21 +11,23 @@ from draftsmith.ops.device import upcast
 from draftsmith.ops.matmul import ALL, project
 
 
-def _rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = upcast(states)
-    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(weight.dtype)
+def _rms_norm(states: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    wide, gain = upcast(states), upcast(weight) + 1 if is_centred else weight
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * gain).to(weight.dtype)
 
 
-def _add_and_norm(states: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _add_and_norm(
+    states: Tensor, update: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> tuple[Tensor, Tensor]:
     states = states + update
-    return states, _rms_norm(states, weight, eps)
+    return states, _rms_norm(states, weight, eps, is_centred)
 
 
-def _norm_of_sum(states: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _rms_norm(states + update, weight, eps)
+def _norm_of_sum(states: Tensor, update: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    return _rms_norm(states + update, weight, eps, is_centred)
 
 
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
@@ -35,6 +37,7 @@ def _make_heads(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    is_centred: bool,
     rotation: Tensor,
     interleaved: bool,
 ) -> tuple[Tensor, ...]:
@@ -44,7 +47,7 @@ def _make_heads(
             heads = heads + addends[name].view_as(heads)
         norm = {"q": q_norm, "k": k_norm}.get(name)
         if norm is not None:
-            heads = _rms_norm(heads, norm, eps)
+            heads = _rms_norm(heads, norm, eps, is_centred)
         result.append(heads if name == "v" else rotate(heads, rotation, interleaved))
     return tuple(result)
 
@@ -52,17 +55,28 @@ def _make_heads(
 class RMSNorm(nn.RMSNorm, Module):
     eps: float
 
+    def __init__(self, size: int, eps: float, is_centred: bool = False) -> None:
+        """If centred, the gain is 1 plus the weight."""
+        super().__init__(size, eps)
+        self.is_centred = is_centred
+        if is_centred:
+            nn.init.zeros_(self.weight)
+
     def forward(self, states: Tensor) -> Tensor:
-        return self.backend.fused(_rms_norm, states, self.weight, self.eps)
+        return self.backend.fused(_rms_norm, states, self.weight, self.eps, self.is_centred)
 
     def of_sum(self, states: Tensor, update: Tensor) -> Tensor:
-        return self.backend.fused(_norm_of_sum, states, update, self.weight, self.eps)
+        return self.backend.fused(_norm_of_sum, states, update, self.weight, self.eps, self.is_centred)
 
     def after_adding(self, states: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         """The residual stream with a sublayer's update, and its norm."""
         if update is None:
             return states, self(states)
-        return self.backend.fused(_add_and_norm, states, update, self.weight, self.eps)
+        return self.backend.fused(_add_and_norm, states, update, self.weight, self.eps, self.is_centred)
+
+
+def norm_of(config: DraftConfig, size: int) -> RMSNorm:
+    return RMSNorm(size, config.norm_eps, config.has_centred_norms)
 
 
 class MLP(Module):
@@ -74,7 +88,7 @@ class MLP(Module):
 
     def forward(self, states: Tensor) -> Tensor:
         gate, up = project(self.backend, states, [self.gate_proj.weight, self.up_proj.weight])
-        return self.down_proj(self.backend.fused(_swiglu, gate, up))
+        return self.down_proj(self.backend.fused(swiglu, gate, up))
 
 
 class Attention(Module):
@@ -86,8 +100,8 @@ class Attention(Module):
         self.k_proj = Linear(inputs, keys, Role.LAYER | Role.CONTEXT, config.attention_bias)
         self.v_proj = Linear(inputs, keys, Role.LAYER | Role.CONTEXT, config.attention_bias)
         self.o_proj = Linear(queries, config.hidden_size, Role.LAYER | Role.ZERO_INIT, config.attention_bias)
-        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.q_norm = norm_of(config, config.head_dim) if config.qk_norm else None
+        self.k_norm = norm_of(config, config.head_dim) if config.qk_norm else None
 
     def project(self, states: Tensor, names: str, columns: slice = ALL) -> dict[str, Tensor]:
         """Those of q, k and v that `names` lists, from some of the input columns, with no bias yet."""
@@ -108,7 +122,14 @@ class Attention(Module):
             for name, norm in (("q", self.q_norm), ("k", self.k_norm))
         ]
         changed = self.backend.fused(
-            _make_heads, changing, addends or {}, *norms, config.norm_eps, rotation, config.interleaved_rope
+            _make_heads,
+            changing,
+            addends or {},
+            *norms,
+            config.norm_eps,
+            config.has_centred_norms,
+            rotation,
+            config.interleaved_rope,
         )
         return heads | dict(zip(changing, changed, strict=True))
 
@@ -129,7 +150,7 @@ class Attention(Module):
 class DecoderLayer(nn.Module):
     def __init__(self, config: DraftConfig, attention_inputs: int) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.input_layernorm = norm_of(config, config.hidden_size)
         self.self_attn = Attention(config, attention_inputs)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.post_attention_layernorm = norm_of(config, config.hidden_size)
         self.mlp = MLP(config)

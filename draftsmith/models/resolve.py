@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftsmith.errors import UserError
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.models.registry import config_class, config_classes
 from draftsmith.models.rotary import ROPE_TYPES
 from draftsmith.ops.losses import Objective
@@ -29,6 +29,8 @@ def resolve_config(
             f"draft.{min(misplaced)} does not apply to {kind.algorithm}. Remove it, or change "
             "draft.algorithm."
         )
+    if issubclass(kind, ShippedConfig):
+        return _at_depth(loaded or kind.of_target(target), section)
     base = kind(**vars(loaded)) if loaded else _derive(kind, section, target, tokenizer)
     changes = {key: given[key] for key in ("depth", *_SHAPE_KEYS, *defaults.options) if key in given}
     if section.aux_layers:
@@ -46,6 +48,19 @@ def resolve_config(
     config = replace(config, own_head=config.own_head or config.is_pruned or section.train_head)
     config.check()
     return config
+
+
+def _at_depth(config: DraftConfig, section: DraftSection) -> DraftConfig:
+    """For a draft whose shape is its target's. A resolved recipe spells that shape out."""
+    shape = {key: getattr(config, key) for key in (*_SHAPE_KEYS, "layers", "vocab_size")}
+    given = section.model_dump(exclude_defaults=True, exclude={"algorithm", "init_from", "depth"})
+    for key, value in given.items():
+        if value != shape.get(key):
+            raise UserError(
+                f"draft.{key} does not apply to {config.algorithm}, since engines build that from the "
+                "target's config. Remove it, or change draft.algorithm."
+            )
+    return replace(config, depth=section.depth or config.depth)
 
 
 def resolve_objective(section: LossSection, algorithm: str) -> Objective:

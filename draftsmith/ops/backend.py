@@ -66,6 +66,10 @@ class Backend:
         """Calls `region`, compiled if the kernels say so."""
         return run_compiled(region, args, rows_vary) if self.kernels.compile else region(*args)
 
+    def grouped_matmul(self, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+        """`ends` cut the rows of `left` if `right` is a stack, and otherwise the dimension that is summed."""
+        return torch.nn.functional.grouped_mm(left, right, offs=ends)
+
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """`total += left @ right`, where `total` may have the wider dtype."""
         if total.dtype == left.dtype:

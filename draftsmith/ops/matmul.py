@@ -72,6 +72,21 @@ class _ProjectInFp8(torch.autograd.Function):
         return inputs_grad, None, None, *[None] * len(grads)
 
 
+class _ProjectByExpert(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, backend: Backend, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.backend, ctx.weight = backend, weight
+        ctx.save_for_backward(inputs, ends)
+        return backend.grouped_matmul(inputs, weight.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, ends), grad = ctx.saved_tensors, grad.contiguous()
+        gradient_buffer(ctx.weight).add_(ctx.backend.grouped_matmul(grad.t(), inputs, ends))
+        _close_use(ctx.backend, ctx.weight)
+        return ctx.backend.grouped_matmul(grad, ctx.weight, ends), None, None, None
+
+
 def _close_use(backend: Backend, weight: Tensor) -> None:
     if backend.watcher:
         backend.watcher.close_use(weight)
@@ -91,3 +106,12 @@ def project(
     is_fp8 = is_training and all(weight in backend.fp8_copies for weight in weights)
     outputs = (_ProjectInFp8 if is_fp8 else _Project).apply(inputs.flatten(0, -2), backend, columns, *weights)
     return [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
+
+
+def project_by_expert(backend: Backend, inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`rows @ weight[e].T`, where expert e's rows of `inputs` stop at `ends[e]`."""
+    if torch.is_grad_enabled():
+        backend.flops += 6 * inputs.numel() * weight.shape[1]
+        if backend.watcher:
+            backend.watcher.open_use(weight)
+    return _ProjectByExpert.apply(inputs, backend, weight, ends)

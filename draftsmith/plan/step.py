@@ -130,7 +130,7 @@ def empty_trainer(job: Job, world: World, backend: Rehearsal) -> Trainer:
 
 
 def empty_states(job: Job, micro_batch: MicroBatch, with_final: bool) -> HiddenStates:
-    width, layers = job.target.hidden_size, len(job.config.aux_layers)
+    width, layers = job.target.hidden_size, job.config.input_states
     aux = torch.empty(len(micro_batch.aux_rows), layers * width, dtype=job.target.dtype, device=META)
     return HiddenStates(aux, aux.new_empty(len(micro_batch.final_rows), width) if with_final else None)
 

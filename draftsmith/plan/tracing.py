@@ -118,6 +118,11 @@ class Rehearsal(Backend):
         self.ledger.peak = max(peak, self.ledger.live)
         return result
 
+    def grouped_matmul(self, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+        """torch's meta kernel takes only bf16."""
+        stack = [len(ends)] if right.dim() == 2 else []
+        return left.new_empty(*stack, len(left), right.shape[-1])
+
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """All of a CPU's pieces take the same memory, and a draft that is far too large has millions."""
         super().add_matmul(total[:CPU_ROWS], left[:CPU_ROWS], right)

@@ -6,4 +6,5 @@ ALGORITHMS = {
     "dflash": "draftsmith.models.dflash.model:DFlash",
     "dflash2": "draftsmith.models.dflash2.model:DFlash2",
     "dspark": "draftsmith.models.dspark.model:DSpark",
+    "mtp": "draftsmith.models.mtp.model:Mtp",
 }

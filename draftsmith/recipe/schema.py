@@ -65,9 +65,9 @@ class DraftSection(Section):
     """Unset keys come from `init_from`, else from the target and the algorithm."""
 
     algorithm: Algorithm | None = None
-    """`eagle3`, `dflash`, `dflash2`, `dspark`. Unset: that of `init_from`, else `eagle3`."""
+    """`eagle3`, `dflash`, `dflash2`, `dspark`, `mtp`. Unset: that of `init_from`, else `eagle3`."""
     init_from: str | None = None
-    """Hub id or folder of a draft to start from."""
+    """Hub id or folder of a draft to start from. For `mtp`, of a model with a head. Unset: the target."""
     aux_layers: list[PositiveInt] | None = Field(None, min_length=1)
     """The target's hidden states to read. Number b is the input of layer b, counted from 0."""
     vocab_size: PositiveInt | None = None
@@ -75,7 +75,7 @@ class DraftSection(Section):
     train_head: bool = False
     """Train the draft's head. Otherwise it stays the target's, or that of `init_from`."""
     depth: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Draft tokens per round: Eagle3's unroll steps, or a block's predicting slots."""
+    """Draft tokens per round: the unroll steps of Eagle3 and MTP, or a block's predicting slots."""
     layers: PositiveInt | None = None
     """Decoder layers."""
     intermediate_size: PositiveInt | None = None

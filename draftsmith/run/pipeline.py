@@ -18,6 +18,7 @@ from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
 from draftsmith.features.cache.reuse import Reuse
+from draftsmith.features.final_only import FinalOnlySource
 from draftsmith.formats.write import check_destination
 from draftsmith.launcher import end_with_launcher
 from draftsmith.models.config import DraftConfig
@@ -190,7 +191,8 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
             f"{schedule.steps_per_epoch}."
         )
         work = SampleWork.of(job.config, recipe, corpus) if world.data.size > 1 else None
-        feed = Feed(corpus, source, needs_final, trainer.tiling, section, world, "train", work)
+        inputs = source if job.config.aux_layers else FinalOnlySource(source)
+        feed = Feed(corpus, inputs, needs_final, trainer.tiling, section, world, "train", work)
         validation_feed = replace(feed, needs_final=True, name="validation")
         with Tracker(recipe, start, steps, world.is_first).open() as tracker:
             loop = Loop(trainer, schedule, feed, validation_feed, checkpoints, health, tracker, recipe)

@@ -177,7 +177,7 @@ def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:
 
 def target_architecture(target: TargetInfo) -> str:
     """The name by which an engine picks its class: the config's, or else transformers' for the type."""
-    config = _outer_config(target)
+    config = outer_config(target)
     if config.get("architectures"):
         return config["architectures"][0]
     model_type = config.get("model_type", "")
@@ -189,10 +189,10 @@ def target_architecture(target: TargetInfo) -> str:
 
 
 def names_its_architecture(target: TargetInfo) -> bool:
-    return bool(_outer_config(target).get("architectures"))
+    return bool(outer_config(target).get("architectures"))
 
 
-def _outer_config(target: TargetInfo) -> dict[str, Any]:
+def outer_config(target: TargetInfo) -> dict[str, Any]:
     """Engines go by a multimodal wrapper, which `target.config` has lost. This never asks the Hub."""
     with suppress(OSError, ValueError):  # a target that has moved since it was read must not stop an export
         if file := find_config(target.adapter.base.model if target.adapter else target.name):

@@ -11,7 +11,7 @@ from draftsmith.engines import advice
 from draftsmith.errors import UserError
 from draftsmith.formats import draft_files
 from draftsmith.formats.translate import read_config
-from draftsmith.models.config import DraftConfig
+from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.models.initialise import check_warm_start
 from draftsmith.models.registry import config_class
 from draftsmith.models.resolve import resolve_config, resolve_objective
@@ -97,6 +97,8 @@ def describe(recipe: Recipe) -> Job:
     config = resolve_config(section, target, load_tokenizer(recipe.target), loaded.config if loaded else None)
     if loaded:
         check_warm_start(loaded.config, config)
+    elif isinstance(config, ShippedConfig):
+        loaded = formats.read_targets_own(config, target)
     if not recipe.engine.urls:  # given engines may be newer than what is known of them here
         advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
@@ -126,13 +128,15 @@ def _resolved(recipe: Recipe, config: DraftConfig) -> Recipe:
     draft = {key: getattr(config, key) for key in (*shape, *config.defaults.options)}
     objective, lr = resolve_objective(recipe.loss, config.algorithm), recipe.train.lr
     if lr is None:
-        share = WARM_START_LR_SHARE if recipe.draft.init_from else 1
+        share = WARM_START_LR_SHARE if recipe.draft.init_from or isinstance(config, ShippedConfig) else 1
         rate, power = LEARNING_RATES[recipe.train.optimizer]
         lr = round(share * rate * (4096 / max(config.hidden_size, MIN_TUNED_WIDTH)) ** power, 6)
     weighting = "decay" if objective.dpace_floor is None else "dpace"
     return (
         recipe.model_copy(deep=True)
-        .changed("draft", **draft, aux_layers=list(config.aux_layers), vocab_size=config.draft_vocab_size)
+        .changed(
+            "draft", **draft, aux_layers=list(config.aux_layers) or None, vocab_size=config.draft_vocab_size
+        )
         .changed("loss", terms=objective.terms, decay=objective.decay, weighting=weighting)
         .changed("train", lr=lr, anchors=recipe.train.anchors or config.defaults.anchors)
     )

@@ -104,7 +104,7 @@ class Probe:
         self.wanted = KernelChoice.asked_for(section, device.type == "cuda")
         # The second heads' losses depend on a top-k, which rounding changes. They use no fast path.
         self.objective = replace(resolve_objective(job.recipe.loss, job.config.algorithm), extra_weight=0.0)
-        config = replace(job.config, windows=tuple(dict.fromkeys(job.config.windows)))
+        config = job.config.for_kernel_check()
         tiling = choose_tiling(config, section, device.type == "cuda")
         self.has_all_anchors = tiling.anchors is None
         self.tiling = Tiling(
@@ -120,7 +120,7 @@ class Probe:
         self.pack = Pack.of(range(len(masks)), tokens, masks)
         with device:
             rows, width, dtype = len(self.pack.tokens), config.target_hidden_size, job.target.dtype
-            self.aux = torch.randn(rows, len(config.aux_layers) * width, dtype=dtype)
+            self.aux = torch.randn(rows, config.input_states * width, dtype=dtype)
             self.final = torch.randn(rows, width, dtype=dtype)
             table = torch.empty(config.vocab_size, width, dtype=dtype).uniform_(-1, 1).mul_(2 * width**-0.5)
             self.draft = _randomised(build(config, Teacher(table, table))).to(self.dtype)

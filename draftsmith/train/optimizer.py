@@ -50,6 +50,7 @@ class Optimizer:
             master.grad = self.shards.own(gradient_buffer(self.weights[name]))
         self.reducer = _make_reducer(model, world)
         hidden, self._raw_inputs = matrices(model, Role.MUON), matrices(model, Role.RAW_INPUTS)
+        self._experts = matrices(model, Role.EXPERTS)
         self.momenta = {
             name: torch.zeros_like(master)
             for name, master in self.masters.items()
@@ -57,8 +58,9 @@ class Optimizer:
         }
         self._adam_names = [name for name in self.masters if name not in self.momenta]
         rest = [self.masters[name] for name in self._adam_names]
-        decayed = [master for master in rest if master.dim() == 2]
-        gains = [master for master in rest if master.dim() != 2]
+        is_table = {name: self.masters[name].dim() == 2 or name in hidden for name in self._adam_names}
+        decayed = [self.masters[name] for name in is_table if is_table[name]]
+        gains = [self.masters[name] for name in is_table if not is_table[name]]
         groups: Any = [{"params": decayed}, {"params": gains, "weight_decay": 0.0}]
         self.adam: Any = torch.optim.AdamW(groups, betas=BETAS, weight_decay=section.weight_decay, fused=True)
         for master in rest:
@@ -88,6 +90,9 @@ class Optimizer:
         """Orthogonalising needs a whole matrix, so the ranks take one each in turn."""
         beta = muon_momentum(self.adam.state[self.masters[self._adam_names[0]]]["step"])
         names = sorted(self.momenta, key=lambda name: self.weights[name].numel())
+        for name in self._experts if self.momenta else ():
+            names.remove(name)
+            self._step_experts(name, divisor, is_finite, beta, lr)
         for first in range(0, len(names), self.shards.size):
             turn = names[first : first + self.shards.size]
             for name in turn:  # the working weight is free to hold the update until `publish`
@@ -104,8 +109,21 @@ class Optimizer:
                 master, update = self.masters[name], self.weights[name]
                 self.shards.broadcast(update, owner)
                 master.mul_(1 - lr * self.section.weight_decay * is_finite)
-                rate = lr * 0.2 * max(update.shape) ** 0.5  # gives AdamW's usual size, so one lr serves both
-                master.addcmul_(self.shards.own(update), is_finite, value=-rate)
+                master.addcmul_(self.shards.own(update), is_finite, value=-_muon_rate(lr, update))
+
+    def _step_experts(self, name: str, divisor: Tensor, is_finite: Tensor, beta: Tensor, lr: float) -> None:
+        """A rank holds whole experts, so it orthogonalises its own. One that no row reached stays as it is:
+        Muon would make a step of full size out of its fading momentum."""
+        master, momentum, weight = self.masters[name], self.momenta[name], self.weights[name]
+        if not len(master):
+            return
+        gradient = self.shards.own(gradient_buffer(weight))
+        is_used = gradient.any(dim=(1, 2), keepdim=True) & is_finite
+        torch.where(is_used, gradient.div_(divisor), momentum, out=gradient)
+        momentum.lerp_(gradient, 1 - beta)
+        update = orthogonalise(self.shards.own(weight).copy_(gradient.lerp_(momentum, beta)))
+        master.mul_(1 - lr * self.section.weight_decay * is_used)
+        master.addcmul_(update, is_used, value=-_muon_rate(lr, update))
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -138,6 +156,11 @@ class Optimizer:
         return self.shards.own_rows(len(self.weights[key.partition("/")[0]]))
 
 
+def _muon_rate(lr: float, update: Tensor) -> float:
+    """It gives AdamW's usual size of step, so one lr serves both."""
+    return lr * 0.2 * max(update.shape[-2:]) ** 0.5
+
+
 def _make_reducer(model: nn.Module, world: World) -> Reducer:
     """The last matrices of the model come first, and those that make the context after all the others."""
     context = matrices(model, Role.CONTEXT)
@@ -156,11 +179,14 @@ def orthogonalise_for_uneven_inputs(gradient: Tensor) -> Tensor:
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps take every singular value to about 1."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.t() if is_tall else matrix
-    wide = wide / wide.norm().clamp(min=1e-20)
+    """Five Newton-Schulz steps take every singular value to about 1, in a matrix or in each of a stack."""
+    is_tall, add_product = (
+        matrix.shape[-2] > matrix.shape[-1],
+        torch.addmm if matrix.dim() == 2 else torch.baddbmm,
+    )
+    wide = matrix.mT if is_tall else matrix
+    wide = wide / wide.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)
     for _ in range(5):
-        gram = wide @ wide.t()
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
-    return wide.t() if is_tall else wide
+        gram = wide @ wide.mT
+        wide = add_product(wide, add_product(gram, gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
+    return wide.mT if is_tall else wide

@@ -122,7 +122,7 @@ class Trainer:
             except Exception as error:
                 self._failure = error
         micro_batch, config, like = batch.micro_batch, self.draft.config, self.draft.teacher.head
-        aux = like.new_zeros(len(micro_batch.aux_rows), len(config.aux_layers) * config.target_hidden_size)
+        aux = like.new_zeros(len(micro_batch.aux_rows), config.input_states * config.target_hidden_size)
         return HiddenStates(aux, like.new_zeros(len(micro_batch.final_rows), config.target_hidden_size))
 
     def _raise_any_failure(self) -> None:
@@ -175,10 +175,10 @@ def choose_tiling(config: DraftConfig, section: TrainSection, is_gpu: bool) -> T
     gradient, so a GPU's start at the size for 80 GB, and the planner halves them until they fit the card."""
     gpu_tile_bytes = min(config.layers, 2) * (8 if section.use_planner else 2) << 30
     tile_bytes, chunk_logits = (gpu_tile_bytes, 1 << 28) if is_gpu else (128 << 20, 1 << 24)
-    row_values = config.layers * (10 * config.hidden_size + 3 * config.intermediate_size)
+    row_bytes = config.row_values * working_dtype(section).itemsize
     return Tiling(
         depth=config.depth,
         anchors=section.anchors or config.defaults.anchors,
-        tile_rows=section.tile_rows or max(tile_bytes // (row_values * working_dtype(section).itemsize), 1),
+        tile_rows=section.tile_rows or max(tile_bytes // row_bytes, 1),
         chunk_rows=section.chunk_rows or chunk_logits // config.draft_vocab_size,
     )

@@ -4,6 +4,7 @@ The counts choose the step size and balance the ranks. They never look at the ha
 same steps on any GPU.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,7 +13,7 @@ import numpy as np
 
 from draftsmith.data.forest import ChatForest
 from draftsmith.models.config import DraftConfig
-from draftsmith.models.linear import Role, matrices
+from draftsmith.models.linear import Role, matrices, weights_per_row
 from draftsmith.models.registry import build_empty
 from draftsmith.recipe.schema import Recipe
 
@@ -49,8 +50,7 @@ class SampleWork:
         """A weight costs 6 FLOPs a row, or 4 if it or its input has no gradient."""
         draft = build_empty(config)
         context, raw, hidden = (
-            sum(weight.numel() for weight in matrices(draft, role).values())
-            for role in (Role.CONTEXT, Role.RAW_INPUTS, Role.MUON)
+            weights_per_row(draft, role) for role in (Role.CONTEXT, Role.RAW_INPUTS, Role.MUON)
         )
         head = (6 if recipe.draft.train_head else 4) * config.hidden_size * config.draft_vocab_size
         return cls(
@@ -91,19 +91,32 @@ class UpdateWork:
     def of(cls, config: DraftConfig, recipe: Recipe, ranks: int) -> "UpdateWork":
         draft, shards = build_empty(config), recipe.parallel.shards or ranks
         hidden = matrices(draft, Role.MUON).values() if recipe.train.optimizer == "muon" else []
-        shapes = [sorted(weight.shape) for weight in sorted(hidden, key=lambda weight: weight.numel())]
+        shapes = sorted((sorted(weight.shape) for weight in hidden if weight.dim() == 2), key=math.prod)
+        stacks = [(len(weight), *sorted(weight.shape[1:])) for weight in hidden if weight.dim() == 3]
+        experts = sum(map(math.prod, stacks))
         trained, muon = count_trained(config, recipe), sum(short * long for short, long in shapes)
-        flops, moved = 0, (MOMENTUM_BYTES * muon + ADAMW_BYTES * (trained - muon)) / shards
+        flops, moved = (
+            0,
+            (MOMENTUM_BYTES * (muon + experts) + ADAMW_BYTES * (trained - muon - experts)) / shards,
+        )
         for first in range(0, len(shapes), shards):  # each rank takes one matrix, and all wait for the last
             turn = shapes[first : first + shards]
-            flops += NEWTON_SCHULZ_STEPS * max(2 * short**2 * (2 * long + short) for short, long in turn)
+            flops += max(_newton_schulz_flops(short, long) for short, long in turn)
             moved += NEWTON_SCHULZ_BYTES * max(short * long for short, long in turn)
+        for count, short, long in stacks:  # each rank takes its own experts
+            own = math.ceil(count / shards)
+            flops += own * _newton_schulz_flops(short, long)
+            moved += own * NEWTON_SCHULZ_BYTES * short * long
         # In bf16, all weights are gathered. Muon's updates are gathered too, and then broadcast.
         return cls(flops, moved, 2 * (trained + 2 * muon) * (shards - 1) / shards)
 
     @property
     def total(self) -> float:
         return self.flops + FLOPS_PER_BYTE * self.moved_bytes + FLOPS_PER_SENT_BYTE * self.sent_bytes
+
+
+def _newton_schulz_flops(short: int, long: int) -> int:
+    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
 
 
 def count_trained(config: DraftConfig, recipe: Recipe) -> int:

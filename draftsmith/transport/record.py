@@ -60,7 +60,7 @@ class Layout:
         count = states.shape[1]
         stretch = record[self.offset(rows, first_slot) : self.offset(rows, first_slot + count)]
         encoded = self.encode(states).transpose(0, 1)
-        stretch.view(count, rows, -1)[:, row : row + len(states)].copy_(encoded)
+        stretch.view(count, rows, self.row_bytes)[:, row : row + len(states)].copy_(encoded)
 
     def encode(self, states: Tensor) -> Tensor:
         if not self.fp8:

@@ -20,7 +20,7 @@ from draftsmith.train.feed import Feed
 from draftsmith.train.trainer import Trainer
 from tests.models import cases
 
-VARIANTS = ["eagle3-pruned", "eagle3-deep", "dflash-sliding", "dflash2", "dspark"]
+VARIANTS = ["eagle3-pruned", "eagle3-deep", "dflash-sliding", "dflash2", "dspark", "mtp-experts"]
 # 501 tokens whose first half is all prompt; short samples; one with fewer rows than ranks; one with a NaN.
 MASKS = ["0" * 260 + "1" * 130 + "0" * 11 + "1" * 100, "00111110011111", "0" * 30 + "111", "011", "001111"]
 SPOILED = 4
@@ -30,7 +30,7 @@ STEPS = {"all": [0, 1, 2, 3, 4], "three tokens": [3], "tree": list(range(5, 13))
 def one_step(variant, samples, world):
     """The metrics, every reduced gradient, the new weights, and a validation pass."""
     draft = cases.make_draft(variant, world.device)
-    random, layers = np.random.default_rng(0), len(draft.config.aux_layers)
+    random, layers = np.random.default_rng(0), draft.config.input_states
     tokens, masks = cases.random_tree(random, 8, 40)
     tokens[:0] = [random.integers(cases.VOCAB, size=len(mask)) for mask in MASKS]
     masks[:0] = [np.array([flag == "1" for flag in mask]) for mask in MASKS]

@@ -33,7 +33,9 @@ from vllm import LLM, ModelRegistry, SamplingParams, _custom_ops
 
 def speculative_config(draft):
     config = json.loads((Path(draft) / "config.json").read_text())
-    if "eagle_config" in config:
+    if "depth" in config.get("draftsmith", {}):
+        method, depth = "mtp", config["draftsmith"]["depth"]
+    elif "eagle_config" in config:
         method, depth = "eagle3", config["ttt_length"]
     elif "markov_rank" in config:
         method, depth = "dspark", config["block_size"]

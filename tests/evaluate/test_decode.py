@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.errors import UserError
 from draftsmith.evaluate.decode import Verifier, decode
 from draftsmith.models.registry import build
 from draftsmith.models.resolve import resolve_config
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import DraftSection, TargetSection
 from draftsmith.target.model import load_target
 from draftsmith.target.sampling import Sampling
@@ -61,7 +61,7 @@ def test_rejections_leave_the_text_and_the_drafts_context_as_in_plain_decoding(f
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 def test_every_algorithm_gives_the_targets_greedy_text(algorithm, family):
     target, reference = load_family(family)
     section = DraftSection(algorithm=algorithm, layers=1, depth=3)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import draftsmith
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.data.pack import Pack
 from draftsmith.features.source import HiddenStates
 from draftsmith.models.registry import build, config_class
@@ -18,7 +19,6 @@ from draftsmith.ops.backend import KernelChoice
 from draftsmith.ops.kernels import flex_region
 from draftsmith.plan.step import silent_world
 from draftsmith.plan.tracing import META, Ledger, Rehearsal
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.recipe.schema import LossSection, ParallelSection, TrainSection
 from draftsmith.target.teacher import Teacher
 from draftsmith.train.micro_batch import choose_anchors, make_micro_batch
@@ -60,10 +60,11 @@ def record_calls():
     reached = set()
     record = functools.partial(_record, reached)
     calls = record("eagle3", is_training=False)
-    for algorithm in ALGORITHMS:
+    for algorithm in SEPARATE_ALGORITHMS:
         # The other block drafts treat heads as DFlash does.
         for head_width in HEAD_WIDTHS if algorithm in ("eagle3", "dflash") else [128]:
             calls += record(algorithm, head_width=head_width)
+    calls += record("mtp-experts", head_width=256) + record("mtp-glm")
     usual = set(reached)
     for option in ({"precision": "fp8"}, {"ring": 2}, {"attention": "flash"}):
         for head_width in HEAD_WIDTHS:
@@ -97,6 +98,7 @@ def _record(reached, algorithm, **options):
 def _score_a_pack(
     algorithm, stand_in, ledger, head_width=128, is_training=True, ring=1, precision="bf16", attention="flex"
 ):
+    variant, algorithm = algorithm, algorithm.partition("-")[0]
     defaults = config_class(algorithm).defaults
     shape = {
         "hidden_size": WIDTH,
@@ -107,7 +109,7 @@ def _score_a_pack(
     shape |= {"heads": 32, "kv_heads": 8, "head_dim": head_width, "windows": (None,), "depth": defaults.depth}
     shape |= {"draft_vocab_size": defaults.vocab_size or VOCAB}
     shape |= {"dspark": {"markov_rank": 256}, "dflash2": {"selector_rank": 256}}.get(algorithm, {})
-    config = make_config(algorithm, **shape)
+    config = make_config(variant, **shape)
     with META:
         table = torch.empty(VOCAB, WIDTH, dtype=torch.bfloat16)
         draft = build(config, Teacher(table, table))
@@ -120,7 +122,7 @@ def _score_a_pack(
     masks = [np.arange(length) > 100 for length in (300, 250)]
     pack = Pack.of(range(len(masks)), masks, masks)
     plan = make_micro_batch(pack, choose_anchors(pack, None, [0]), trainer.tiling, META, world.sequence)
-    aux = table.new_empty(len(plan.aux_rows), len(config.aux_layers) * WIDTH)
+    aux = table.new_empty(len(plan.aux_rows), config.input_states * WIDTH)
     features = HiddenStates(aux, table.new_empty(len(plan.final_rows), WIDTH))
     with torch.set_grad_enabled(is_training):
         trainer.scorer.score(plan, features, Totals.zeros(config.depth, META))

@@ -6,6 +6,7 @@ import torch
 from draftsmith.data.pack import Pack
 from draftsmith.distributed.group import ALONE, SequenceGroup
 from draftsmith.features.source import HiddenStates
+from draftsmith.models.mtp.families import Routing
 from draftsmith.models.registry import build, config_class
 from draftsmith.prefixes import MIN_SHARED
 from draftsmith.target.teacher import Teacher
@@ -15,6 +16,8 @@ from draftsmith.transport.record import prefix_names
 from tests.models.twin import Twin
 
 VOCAB, WIDTH = 48, 32
+MTP = {"algorithm": "mtp", "aux_layers": (), "windows": (None,), "mask_token_id": None}
+MTP |= {"rope": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}}
 VARIANTS = {
     "eagle3": {"algorithm": "eagle3", "own_head": True},
     "eagle3-pruned": {"algorithm": "eagle3", "own_head": True, "draft_vocab_size": 20, "aux_layers": (3,)},
@@ -34,6 +37,10 @@ VARIANTS = {
         "draft_vocab_size": 20,
     },
     "dflash2": {"algorithm": "dflash2", "conv_kernel_size": 3},
+    "mtp": MTP | {"model_type": "qwen3_5_text"},
+    "mtp-experts": MTP | {"model_type": "qwen3_5_moe_text", "routing": Routing(5, 2, 8)},
+    "mtp-glm": MTP
+    | {"model_type": "glm4_moe", "routing": Routing(9, 2, 8, True, 2.5, 3, 2), "attention_bias": True},
 }
 # One string per document. Answers touch both ends, lie one token apart, or are missing.
 MASKS = ("00111110011111", "1111", "000", "0001101111111111", "011")
@@ -69,7 +76,10 @@ def make_draft(variant, device="cpu", **changes):
     teacher = Teacher(torch.randn(VOCAB, WIDTH).to(device), (torch.randn(VOCAB, WIDTH) * 0.3).to(device))
     draft = build(config, teacher)
     with torch.no_grad():
-        for weight in draft.parameters():  # so that nothing is the identity or zero
+        for weight in (
+            *draft.parameters(),
+            *(b for n, b in draft.named_buffers() if "bias" in n),
+        ):  # so that nothing is the identity or zero
             weight.add_(torch.randn_like(weight) * 0.1)
         if config.is_pruned:
             kept = torch.randperm(VOCAB)[: config.draft_vocab_size].sort().values
@@ -81,9 +91,7 @@ def make_pack(config, masks=MASKS, device="cpu"):
     random = np.random.default_rng(1)
     tokens = [random.integers(VOCAB, size=len(mask)) for mask in masks]
     pack = Pack.of(range(len(masks)), tokens, [np.array([flag == "1" for flag in mask]) for mask in masks])
-    states = torch.from_numpy(
-        random.normal(size=(len(pack.tokens), len(config.aux_layers) + 1, WIDTH))
-    ).float()
+    states = torch.from_numpy(random.normal(size=(len(pack.tokens), config.input_states + 1, WIDTH))).float()
     return pack, HiddenStates(states[:, :-1].flatten(1).to(device), states[:, -1].to(device))
 
 

@@ -17,7 +17,7 @@ OBJECTIVE = Objective({"kl": 1.0, "ce": 0.3}, 0.8)
 
 def unshared(draft, tokens, masks):
     """Laid end to end, with states worked out for each document."""
-    states = torch.cat([cases.prefix_states(each, len(draft.config.aux_layers)) for each in tokens])
+    states = torch.cat([cases.prefix_states(each, draft.config.input_states) for each in tokens])
     lengths, flat = np.array(list(map(len, tokens))), np.concatenate(tokens)
     pack = Pack(lengths, flat, None, np.arange(len(flat)), None, None, np.concatenate(masks))
     return cases.slow(draft, OBJECTIVE, pack, HiddenStates(states[:, :-1].flatten(1), states[:, -1]))
@@ -31,7 +31,7 @@ def test_a_random_tree_matches_the_twin_on_every_kernel(seed, variant, monkeypat
     draft, (tokens, masks) = cases.make_draft(variant), cases.random_tree(np.random.default_rng(seed), 6)
     pack, expected = Pack.of(range(6), tokens, masks), unshared(draft, tokens, masks)
     assert len(pack.tokens) < 0.75 * pack.lengths.sum()
-    features = cases.features_of(pack, len(draft.config.aux_layers))
+    features = cases.features_of(pack, draft.config.input_states)
     for attention in (("blockwise",), ("flex",), ()):
         draft.set_backend(Backend(KernelChoice(attention=attention)))
         cases.assert_matches(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 class Twin:
     def __init__(self, config, weights, teacher):
         self.c, self.w = config, weights
+        self.is_qwen_mtp = getattr(config, "model_type", "").startswith("qwen")
         self.embedding = weights.get("embed_tokens.weight", teacher.embedding).double()
         self.target_head = teacher.head.double()
         self.kept = torch.arange(config.draft_vocab_size) + weights.get("d2t", 0)
@@ -16,7 +17,11 @@ class Twin:
         return F.linear(x, self.w[f"{name}.weight"], self.w.get(f"{name}.bias"))
 
     def rms(self, name, x):
-        return self.w[f"{name}.weight"] * x / (x.pow(2).mean(-1, keepdim=True) + self.c.norm_eps).sqrt()
+        return (
+            (self.w[f"{name}.weight"] + self.is_qwen_mtp)
+            * x
+            / (x.pow(2).mean(-1, keepdim=True) + self.c.norm_eps).sqrt()
+        )
 
     def mlp(self, name, x):
         gate, up = self.linear(f"{name}.gate_proj", x), self.linear(f"{name}.up_proj", x)
@@ -24,14 +29,16 @@ class Twin:
 
     def heads(self, name, kind, x, positions):
         y = self.linear(f"{name}.{kind}_proj", x).view(len(x), -1, self.c.head_dim)
+        if kind == "q" and self.is_qwen_mtp:
+            y = y[:, ::2]
         if kind == "v":
             return y
         if self.c.qk_norm:
             y = self.rms(f"{name}.{kind}_norm", y)
-        half = self.c.head_dim // 2
+        half = int(self.c.head_dim * self.c.rope.get("partial_rotary_factor", 1)) // 2
         angles = positions[:, None, None] * self.c.rope["rope_theta"] ** (-torch.arange(half).double() / half)
-        turned = torch.complex(y[..., :half], y[..., half:]) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag], -1)
+        turned = torch.complex(y[..., :half], y[..., half : 2 * half]) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag, y[..., 2 * half :]], -1)
 
     def attention(self, name, x, positions, sources, source_positions, visible):
         repeat = self.c.heads // self.c.kv_heads
@@ -41,7 +48,49 @@ class Twin:
         )
         scores = torch.einsum("qhd,khd->hqk", q, k) / self.c.head_dim**0.5
         shares = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        return self.linear(f"{name}.o_proj", torch.einsum("hqk,khd->qhd", shares, v).flatten(1))
+        attended = torch.einsum("hqk,khd->qhd", shares, v)
+        if self.is_qwen_mtp:
+            attended = (
+                attended * self.linear(f"{name}.q_proj", x).view(len(x), -1, q.shape[2])[:, 1::2].sigmoid()
+            )
+        return self.linear(f"{name}.o_proj", attended.flatten(1))
+
+    def mixture(self, name, x):
+        """Every expert on every row, with a share of zero where it is not chosen."""
+        r, logits = self.c.routing, self.linear(f"{name}.gate", x)
+        scores = logits.softmax(-1) if self.is_qwen_mtp else logits.sigmoid()
+        ranking = (scores.detach() + self.w.get(f"{name}.gate.e_score_correction_bias", 0)).view(
+            len(x), r.groups, -1
+        )
+        merit = ranking.sort().values[..., -2:].sum(-1)
+        is_kept = merit >= merit.sort().values[:, -r.kept_groups, None]
+        ranking = ranking.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+        shares = scores * (ranking >= ranking.sort().values[:, -r.chosen, None])
+        shares = r.scale * shares / (shares.sum(1, keepdim=True) if r.renormalise else 1)
+        gate, up, down = (self.w[f"{name}.experts.{part}_proj.weight"] for part in ("gate", "up", "down"))
+        routed = torch.einsum("re,erh->rh", shares, (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT)
+        shared_gate = self.linear(f"{name}.shared_expert_gate", x).sigmoid() if self.is_qwen_mtp else 1
+        return routed + shared_gate * self.mlp(f"{name}.shared_expert", x)
+
+    def mtp_states(self, tokens, h):
+        """[row, step, width]. Row i is the round at anchor i + 1."""
+        rows, outputs, inputs = torch.arange(len(tokens)), [], []
+        for step in range(self.c.depth):
+            embedded = self.embedding[tokens[(rows + step + 1).clamp(max=len(tokens) - 1)]]
+            if not self.is_qwen_mtp:
+                embedded = embedded * (rows + step > 0)[:, None]
+            both = [self.rms("pre_fc_norm_embedding", embedded), self.rms("pre_fc_norm_hidden", h)]
+            h = self.linear("fc", torch.cat(both, -1))
+            inputs.append(self.rms("layers.0.input_layernorm", h))
+            key_positions = torch.cat([rows + k for k in range(step + 1)])
+            visible = torch.cat([rows[:, None] >= rows] + [rows[:, None] == rows] * step, 1)
+            h = h + self.attention(
+                "layers.0.self_attn", inputs[-1], rows + step, torch.cat(inputs), key_positions, visible
+            )
+            mlp = self.mixture if self.c.routing else self.mlp
+            h = self.rms("norm", h + mlp("layers.0.mlp", self.rms("layers.0.post_attention_layernorm", h)))
+            outputs.append(h)
+        return torch.stack(outputs, 1)
 
     def eagle3_states(self, tokens, aux):
         """[row, step, width]. Row i is the round at anchor i + 1."""
@@ -128,7 +177,8 @@ class Twin:
 
     def rounds(self, tokens, mask, aux):
         """For each anchor: the states and logits of the drafts that lie inside its answer."""
-        all_rows = self.eagle3_states(tokens, aux) if self.c.algorithm == "eagle3" else None
+        unroll = {"eagle3": self.eagle3_states, "mtp": self.mtp_states}.get(self.c.algorithm)
+        all_rows = unroll(tokens, aux) if unroll else None
         for anchor in range(1, len(tokens) - 1):
             count = 0
             while (

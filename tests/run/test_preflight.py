@@ -10,12 +10,12 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.cli import main
 from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
 from draftsmith.ops import attention, device, flash, fp8, kernels
 from draftsmith.ops.backend import Backend, KernelChoice
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train import kernel_check
@@ -58,7 +58,7 @@ def right_losses(recipe_file, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 def test_each_kind_of_wrong_kernel_is_caught_and_a_right_one_is_kept(
     algorithm, precision, recipe_file, monkeypatch
 ):

@@ -10,11 +10,11 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import MambaConfig, MambaForCausalLM
 
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.cli import main
 from draftsmith.data.corpus import prepare
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.features.local import LocalSource
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train import checkpoints
@@ -44,7 +44,7 @@ def run_json(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recipe_file, tiny_target, capsys):
     options = ["data.regenerate=true", "regenerate.max_new_tokens=16", "data.max_rows=6", "draft.layers=1"]
     options += [
@@ -64,7 +64,8 @@ def test_a_trained_draft_gives_the_targets_text_in_fewer_passes(algorithm, recip
 
 
 @pytest.mark.parametrize(
-    ("family", "algorithm"), list(zip(["gemma2", "gpt2", "granite", "qwen3_5_moe"], ALGORITHMS, strict=True))
+    ("family", "algorithm"),
+    list(zip(["gemma2", "gpt2", "granite", "qwen3_5_moe"], SEPARATE_ALGORITHMS, strict=True)),
 )
 def test_each_rarer_family_trains_exports_and_decodes(family, algorithm, recipe_file, tmp_path, capsys):
     target = save_family(family, tmp_path / "target")
@@ -82,7 +83,7 @@ def test_each_rarer_family_trains_exports_and_decodes(family, algorithm, recipe_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 def test_a_compiled_bf16_run_follows_float32(algorithm, recipe_file, tmp_path):
     losses = {}
     for precision in ("fp32", "bf16"):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from draftsmith.distributed.world import World
-from draftsmith.models.linear import Linear, Role
+from draftsmith.models.linear import ExpertLinear, Linear, Role
 from draftsmith.recipe.schema import TrainSection
 from draftsmith.train.optimizer import Optimizer, learning_rate, muon_momentum
 
@@ -46,6 +46,28 @@ def test_updates_equal_torchs_own_with_normalising_clipping_and_a_skipped_step(k
             0.03 if kind == "muon" and ours is model.layers[0].weight else 1e-4
         )  # torch's runs in bf16
         assert (ours - theirs).norm() < tolerance * (theirs - first).norm()
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_each_expert_is_updated_as_a_matrix_of_its_own_and_muon_leaves_an_idle_one(kind):
+    torch.manual_seed(0)
+    stacked = nn.ModuleList([ExpertLinear(3, 16, 24, 1.0), nn.RMSNorm(4)])
+    apart = nn.ModuleList([*(Linear(16, 24, Role.MUON) for _ in range(3)), nn.RMSNorm(4)])
+    experts = stacked[0].weight
+    for matrix, each in zip(apart, experts.detach(), strict=False):
+        matrix.weight.data.copy_(each)
+    section, world = TrainSection(optimizer=kind, weight_decay=0.5), World(device=torch.device("cpu"))
+    optimizers = [Optimizer(model, torch.float32, section, world) for model in (stacked, apart)]
+    for scales in ([1, 0.01, 5], [1, torch.nan, 1], [2, 1, 0.1], [1, 0, 1]):
+        before = experts.detach().clone()
+        experts.grad += torch.randn_like(experts) * torch.tensor(scales)[:, None, None]
+        for matrix, gradient in zip(apart, experts.grad, strict=False):
+            matrix.weight.grad += gradient
+        for optimizer in optimizers:
+            optimizer.step(torch.tensor(7.0), 0.01)
+        for index, scale in enumerate(scales):
+            is_idle = kind == "muon" and not scale
+            torch.testing.assert_close(experts[index], before[index] if is_idle else apart[index].weight)
 
 
 def test_muons_momentum_rises_to_its_usual_value():

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import workloads
 from benchmarks.parallel import count_update
 from benchmarks.step import default_job
+from benchmarks.workloads import SEPARATE_ALGORITHMS
 from draftsmith.data.forest import ChatForest
 from draftsmith.data.pack import Pack
 from draftsmith.data.schedule import share_out
@@ -22,7 +23,6 @@ from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build_empty
 from draftsmith.plan.step import count_operations
 from draftsmith.plan.workload import Workload
-from draftsmith.recipe.algorithms import ALGORITHMS
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train import job as jobs
@@ -77,7 +77,7 @@ def loads_of(algorithm, data, prompts, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 8, 32])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 @pytest.mark.parametrize(("tokens", "median"), [(1_000_000, 200), (1_000_000, 700), (6_000_000, 700)])
 def test_the_optimiser_takes_little_and_the_ranks_are_even(algorithm, ranks, tokens, median):
     loads, job = loads_of(algorithm, *lognormal(tokens, median), ranks), job_of(algorithm)
@@ -89,7 +89,7 @@ def test_the_optimiser_takes_little_and_the_ranks_are_even(algorithm, ranks, tok
         assert work.max(1).sum() / work.mean(1).sum() <= (1.05 if ranks <= 8 else 1.15)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SEPARATE_ALGORITHMS)
 def test_muons_flops_are_those_that_torch_counts(algorithm):
     job, each = job_of(algorithm), []
     for weight in matrices(build_empty(job.config), Role.MUON).values():

@@ -80,13 +80,16 @@ class SGLang(ServingEngine):
         return [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
 
     def capture_flags(self, section: EngineSection, spec: CaptureSpec) -> list[str]:
+        serial = "--disable-overlap-schedule"  # the next batch could overwrite unread final states
+        if not spec.aux_layers:
+            return ["--enable-return-hidden-states", serial]
         return [
             # This only picks the model's capture hook: the one that will serve the draft.
             f"--speculative-algorithm={spec.serving_methods.get(self.key, DEFAULT_HOOK)}",
             "--enable-return-aux-hidden-states",
             "--return-aux-hidden-state-layer-ids",
             *(str(layer - 1) for layer in spec.aux_layers),
-            "--disable-overlap-schedule",  # the next batch could overwrite unread final states
+            serial,
         ]
 
     def capture(self, post: Post, documents: list[list[int]], ticket: Ticket) -> list[int]:

@@ -46,7 +46,7 @@ def _shift_layers(result: None, *, model: Any, eagle_aux_hidden_state_layer_ids:
 
 @cache
 def _writer(width: int, dtype: torch.dtype) -> RecordWriter:
-    outputs_of = sorted(get_exec().features.return_aux_hidden_state_layer_ids)
+    outputs_of = sorted(get_exec().features.return_aux_hidden_state_layer_ids or ())
     return RecordWriter(Settings.from_environment(), Layout(tuple(i + 1 for i in outputs_of), width, dtype))
 
 
@@ -57,8 +57,10 @@ def _on_chunk(original: Callable[..., int], processor: Any, **chunk: Any) -> int
         return original(processor, **chunk)
     if get_parallel().attn_tp_rank == 0:
         rows = slice(chunk["hidden_state_offset"], chunk["hidden_state_offset"] + chunk["extend_input_len"])
-        final = output.last_hidden_states[rows]
-        states = torch.cat([output.hidden_states[rows].to(final.device), final], 1)
+        # With no aux layer, the first are the final states, and there are no others.
+        parts = [each[rows] for each in (output.hidden_states, output.last_hidden_states) if each is not None]
+        final = parts[-1]
+        states = torch.cat([part.to(final.device) for part in parts], 1)
         _chunks.setdefault(request, []).append(states.unflatten(1, (-1, final.shape[1])))
         if chunk["store"]:
             tokens = list(request.origin_input_ids)

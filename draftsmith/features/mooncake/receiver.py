@@ -218,7 +218,10 @@ class StreamSource:
         """Mooncake would send ranges through the network stack, even from our own segment."""
         layout, ranges = self.layout, partial(_records(request.pack).ranges, request.pack)
         slots = [[layout.decode(part.view(-1, layout.row_bytes)) for part in each] for each in objects]
-        aux = gather_slots(ranges(request.aux_rows), slots[: layout.final_slot], self.device).flatten(1)
+        if layout.aux_layers:
+            aux = gather_slots(ranges(request.aux_rows), slots[: layout.final_slot], self.device).flatten(1)
+        else:
+            aux = torch.empty(len(request.aux_rows), 0, dtype=layout.dtype, device=self.device)
         has_final = len(request.final_rows) > 0
         return HiddenStates(
             aux, gather(ranges(request.final_rows), slots[-1], self.device) if has_final else None

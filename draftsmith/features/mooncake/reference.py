@@ -27,6 +27,8 @@ def shallow_states(
     section: TargetSection, spec: CaptureSpec, embedding: Tensor, tokens: np.ndarray
 ) -> list[Tensor]:
     """The states at boundaries 0, 1 and so on, up to the deepest aux layer that is cheap to reach, if any."""
+    if not spec.aux_layers:
+        return []
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             return _run(section, spec, embedding[tokens.tolist()].cpu())

@@ -68,7 +68,7 @@ def _probe(source: StreamSource, replica: Replica, pack: Pack, longest: int) -> 
 
 def _check_values(source: StreamSource, replica: Replica, aux: Tensor, reference: Sequence[Tensor]) -> None:
     layout = source.layout
-    for boundary, states in zip(layout.aux_layers, aux.split(layout.hidden_size, 1), strict=True):
+    for boundary, states in zip(layout.aux_layers, aux.split(layout.hidden_size, 1), strict=False):
         if boundary >= len(reference):
             return
         error = median_error(states, reference[boundary])

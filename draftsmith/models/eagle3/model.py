@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.draft import Context, Draft, Draw, append_keys
+from draftsmith.models.draft import Context, Draft, Draw, append_keys, append_private
 from draftsmith.models.eagle3.config import Eagle3Config
 from draftsmith.models.layers import DecoderLayer, RMSNorm
 from draftsmith.models.linear import Linear, Role
@@ -127,7 +127,7 @@ class Eagle3(Draft):
             for index, (layer, window) in enumerate(zip(self.stack, self.config.windows, strict=True)):
                 residual, heads = layer.read(state, update, token_share, names, rotation)
                 if step:
-                    private[index] = _append_private(private[index], heads)
+                    private[index] = append_private(private[index], heads)
                 attended = layer.self_attn(
                     heads["q"], context.layers[index], ranges, window, range(step - 1, step), private[index]
                 )
@@ -138,10 +138,3 @@ class Eagle3(Draft):
             else:
                 state, hidden = self.norm.after_adding(state, update)
             yield hidden
-
-
-def _append_private(earlier: tuple[Tensor, Tensor] | None, heads: Projections) -> tuple[Tensor, Tensor]:
-    keys, values = heads["k"][:, None], heads["v"][:, None]
-    if earlier is None:
-        return keys, values
-    return torch.cat([earlier[0], keys], 1), torch.cat([earlier[1], values], 1)

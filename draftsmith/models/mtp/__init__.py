@@ -1,0 +1,1 @@
+"""The multi-token prediction (MTP) head that a target ships."""

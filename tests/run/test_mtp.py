@@ -1,0 +1,86 @@
+"""Whole runs that tune a target's own MTP head."""
+
+import json
+
+import pytest
+import torch
+
+from draftsmith.errors import UserError
+from draftsmith.formats import read_draft
+from draftsmith.run.capture import capture
+from draftsmith.run.pipeline import train
+from draftsmith.run_directory import RunDirectory
+from draftsmith.train.job import describe
+from tests import mtp_targets
+from tests.run.test_run import run_json
+from tests.runs import metrics_of, recipe_with, write_recipe
+
+MTP = ["draft.algorithm=mtp", "train.precision=fp32"]
+
+
+def test_tuning_wins_back_what_a_fine_tune_cost(tmp_path, capsys):
+    model = mtp_targets.make_target("qwen3_5", initializer_range=0.05)
+    base = mtp_targets.save(tmp_path / "base", model, mtp_targets.make_head(model))
+    path = write_recipe(tmp_path, base)
+    options = [
+        *MTP,
+        "data.regenerate=true",
+        "regenerate.max_new_tokens=16",
+        "data.max_rows=6",
+        "train.lr=0.01",
+    ]
+    options += ["data.validation_fraction=0", "train.max_steps=30", "loss.terms={ce: 1}"]
+    stock = train(recipe := recipe_with(path, *options))
+    prompts = RunDirectory.of(recipe).regenerated
+
+    def acceptance(target, draft):
+        arguments = ("--draft", draft, "--prompts", prompts, "--max-new-tokens", 16)
+        result = run_json(capsys, "eval", "--target", target, *arguments, "--limit", 3)
+        assert result["identical"] == 3
+        return result["acceptance_length"]
+
+    for weight in model.get_decoder().layers.parameters():
+        weight += 0.04 * torch.randn_like(weight)
+    tuned = mtp_targets.save(tmp_path / "tuned", model)  # with no head, as transformers saves it
+    options += [f"target.model={tuned}", f"output_dir={tmp_path / 'again'}"]
+    with pytest.raises(UserError, match=r"holds no MTP head.*draft\.init_from"):
+        train(recipe_with(path, *options))
+    fresh = train(recipe_with(path, *options, f"draft.init_from={stock}"))
+    before, stale, after = acceptance(base, stock), acceptance(tuned, stock), acceptance(tuned, fresh)
+    assert min(before, after) > stale + 1
+
+
+def test_every_source_of_hidden_states_gives_the_same_losses(tmp_path):
+    path = write_recipe(tmp_path, mtp_targets.save_with_head("glm4_moe", tmp_path / "target"))
+    sources = {
+        "local": ["cache.memory_gib=0"],
+        "memory": ["cache.memory_gib=0.01"],
+        "cache": ["engine.backend=cache"],
+        "mooncake": ["engine.backend=transformers", "cache.memory_gib=0"],
+    }
+    losses = {}
+    for name, keys in sources.items():
+        common = [*MTP, "train.max_steps=7", f"output_dir={tmp_path / name}"]
+        if name == "cache":
+            capture(recipe_with(path, *common))
+            assert json.loads((tmp_path / "cache/features/cache.json").read_text())["aux_layers"] == []
+        run = train(recipe_with(path, *common, *keys)).parent
+        losses[name] = [line["loss"] for line in metrics_of(run) if "loss" in line]
+        assert losses[name] == pytest.approx(losses["local"], rel=1e-3)
+    assert len(losses["local"]) >= 7
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_head_with_experts_is_planned_trained_in_bf16_and_resumed(optimizer, tmp_path, capsys):
+    target = mtp_targets.save_with_head("qwen3_5_moe_text", tmp_path / "target")
+    path = write_recipe(tmp_path, target)
+    keys = ["draft.algorithm=mtp", "draft.depth=2", "train.precision=bf16", f"train.optimizer={optimizer}"]
+    job = describe(recipe_with(path, *keys))
+    plan, count = run_json(capsys, "plan", path, *keys), sum(map(torch.numel, job.loaded.tensors.values()))
+    assert plan["trained_parameters"] == count and plan["memory"]["masters"] == 4 * count
+    assert plan["feature_bytes_per_token"] == job.target.hidden_size * job.target.dtype.itemsize
+    train(recipe_with(path, *keys, "train.max_steps=1"))
+    tuned = read_draft(train(recipe_with(path, *keys, "train.max_steps=2")), job.target)
+    assert tuned.config.depth == 2
+    for name, tensor in job.loaded.tensors.items():
+        assert 0 < (tuned.tensors[name] - tensor.bfloat16()).norm() < 0.1 * tensor.norm(), name
