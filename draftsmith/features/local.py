@@ -27,11 +27,15 @@ class LocalSource:
         aux, final = [], []
         for first, part in self.prefill.passes(pack):
             part_aux, part_final = self.prefill.run(part, self.aux_layers, with_final)
-            own = slice(pack.shared[first], None)  # a target that cannot share has run the borrowed rows too
-            aux.append(part_aux[0, own])
-            final += [part_final[0, own]] if with_final else []
+            aux.append(_own_rows(part_aux[0], pack.shared[first]))
+            final += [_own_rows(part_final[0], pack.shared[first])] if with_final else []
         final_states = take_rows(_joined(final), request.final_rows) if with_final else None
         return HiddenStates(take_rows(_joined(aux), request.aux_rows), final_states)
+
+
+def _own_rows(states: Tensor, borrowed: int) -> Tensor:
+    """A target that cannot share has run the borrowed rows too, and a view would keep them in memory."""
+    return states[borrowed:].clone() if borrowed else states
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

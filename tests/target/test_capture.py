@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import enable_progress_bar
@@ -223,3 +224,28 @@ def test_the_transformers_engine_compiles_only_if_asked(compile_, tiny_target, g
         dist.destroy_process_group()
     logits = AutoModelForCausalLM.from_pretrained(tiny_target)(torch.tensor([prompt])).logits
     assert next_tokens == [logits[0, -1].argmax()] and bool(graphs) == compile_
+
+
+def test_a_target_that_cannot_share_holds_no_copies_of_a_prefix(tiny_target, monkeypatch):
+    monkeypatch.setattr(prefill.Prefill, "_packing_is_exact", lambda _: False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    section, run = TargetSection(model=tiny_target), prefill.Prefill.run
+    documents = [[*random_prompt(70), last] for last in range(6)]
+    passes, held = [], []
+
+    def noting(*arguments):
+        held.append(sum(any(not each.expired() for each in earlier) for earlier in passes))
+        outputs = run(*arguments)
+        passes.append([StorageWeakRef(output.untyped_storage()) for output in outputs])
+        return outputs
+
+    monkeypatch.setattr(prefill.Prefill, "run", noting)
+    capture(load_target(section, "cpu"), documents)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        Stage(section, EngineSection(), CaptureSpec(read_target(section), (1, 3)), False).capture(
+            documents, {}, None
+        )
+    finally:
+        dist.destroy_process_group()
+    assert len(held) == 12 and max(held) <= 2  # the trunk, and the pass before

@@ -75,7 +75,7 @@ class Stage:
         last_states = []
         for _, part in self.prefill.passes(tree):
             final = self._run(part, _sender(part, ticket, writer))
-            last_states.append(take_rows(final, part.last_rows))
+            last_states.append(take_rows(final, part.last_rows).clone())  # a view would keep all rows
         if not self.is_last:
             return []
         next_tokens = self.part.model.get_output_embeddings()(torch.cat(last_states)).argmax(-1)
