@@ -1,11 +1,14 @@
 """Trees of tokens, against a set of every prefix."""
 
+import json
+
 import numpy as np
 import pytest
 
 from draftsmith import prefixes
 from draftsmith.data.forest import ChatForest
 from draftsmith.data.schedule import Schedule, into_packs, share_out
+from draftsmith.engines.transformers.server import MAX_REQUEST_BYTES
 from draftsmith.plan.workload import Workload
 from draftsmith.prefixes import find_forest
 from draftsmith.token_tree import lay_out
@@ -76,3 +79,12 @@ def test_steps_keep_a_chats_turns_together_and_packs_keep_to_their_rows(seed):
     assert (
         schedule.steps_per_epoch > 1 and schedule[0].tolist() != schedule[schedule.steps_per_epoch].tolist()
     )
+
+
+def test_the_transformers_engine_takes_the_request_for_any_pack():
+    opening = np.full(2000, 250_000)
+    documents = [np.append(opening, 250_001 + last) for last in range(1572)]
+    plain, samples = find_forest(documents), np.arange(len(documents))
+    forest = ChatForest(plain.lengths, plain.parents, plain.shared, plain.own, samples)
+    largest = max(into_packs(samples.tolist(), forest, 8192), key=len)
+    assert len(json.dumps([documents[sample].tolist() for sample in largest])) < 0.95 * MAX_REQUEST_BYTES

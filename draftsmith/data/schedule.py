@@ -10,7 +10,7 @@ import numpy as np
 from draftsmith.data.forest import BRANCH_ROOM, ChatForest
 
 MIN_STEP_TOKENS, MAX_STEP_TOKENS, WANTED_STEPS_PER_EPOCH = 2048, 65536, 512
-MAX_PLACES = 1 << 20  # in a pack, counting borrowed rows again: an engine is sent every sample's tokens
+MAX_PLACES = 900_000  # in a pack: an engine is sent every sample's tokens, in a request of at most 8 MB
 
 
 def step_tokens_for_data(tokens: int) -> int:
