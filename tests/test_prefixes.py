@@ -88,3 +88,19 @@ def test_the_transformers_engine_takes_the_request_for_any_pack():
     forest = ChatForest(plain.lengths, plain.parents, plain.shared, plain.own, samples)
     largest = max(into_packs(samples.tolist(), forest, 8192), key=len)
     assert len(json.dumps([documents[sample].tolist() for sample in largest])) < 0.95 * MAX_REQUEST_BYTES
+
+
+def test_ranks_are_even_when_chats_borrow_from_those_of_other_steps():
+    """Eight questions on each of 200 passages, after one system prompt."""
+    random = np.random.default_rng(0)
+    passages = [
+        np.append(np.arange(300), np.full(random.integers(2000, 6000), 300 + each)) for each in range(200)
+    ]
+    documents = [np.append(passage, np.full(200, each)) for passage in passages for each in range(8)]
+    plain, samples = find_forest(documents), np.arange(len(documents))
+    forest = ChatForest(plain.lengths, plain.parents, plain.shared, plain.own, samples)
+    schedule, rows = Schedule(samples, forest, 65536, seed=0), []
+    for step in map(schedule.__getitem__, range(schedule.steps_per_epoch)):
+        shares = share_out(step, forest, forest.expected_rows(step, 8)[:, None], 8)
+        rows.append([sum(map(forest.count_rows, into_packs(share, forest, 8192))) for share in shares])
+    assert np.max(rows, 1).sum() / np.mean(rows, 1).sum() <= 1.05

@@ -1,5 +1,6 @@
 """What the samples of a corpus share, as the schedule sees it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,3 +40,15 @@ class ChatForest(Forest):
     def group_starts(self, samples: np.ndarray) -> np.ndarray:
         """For samples that lie group by group, the index of each group's first."""
         return np.flatnonzero(np.diff(self.groups[samples], prepend=-1))
+
+    def expected_rows(self, samples: np.ndarray, parts: int) -> np.ndarray:
+        """What each of a step's samples adds to the one of `parts` that gets it. A part runs a borrowed
+        prefix itself, and the more groups have that prefix, the less each pays for it."""
+        rows, starts = self.sizes[samples].astype(float), self.group_starts(samples)
+        borrowers = starts[self.shared[samples[starts]] > 0]
+        borrowed = [self.pieces(sample)[:-1] for sample in samples[borrowers].tolist()]
+        users = Counter(owner for pieces in borrowed for owner, _ in pieces)
+        for index, pieces in zip(borrowers, borrowed, strict=True):
+            paid = sum(count * min(parts / users[owner], 1) for owner, count in pieces)
+            rows[index] = self.own[samples[index]] + paid
+        return rows

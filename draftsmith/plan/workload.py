@@ -108,7 +108,8 @@ class Workload:
     def _packed(
         self, samples: np.ndarray, section: TrainSection, work: SampleWork, groups: int
     ) -> list[list[int]]:
-        shares = share_out(samples, self.forest, work(samples), groups)
+        loads = work(samples, self.forest.expected_rows(samples, groups))
+        shares = share_out(samples, self.forest, loads, groups)
         return [pack for share in shares for pack in into_packs(share, self.forest, section.pack_tokens)]
 
 

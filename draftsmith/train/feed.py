@@ -56,7 +56,8 @@ class Feed:
     def _batches(self, epoch: int, samples: np.ndarray) -> Iterator[Batch]:
         world, readers, tiling = self.world, self.world.sequence.all, self.tiling
         forest = self.corpus.forest
-        work = self.work(samples) if self.work else forest.sizes[samples, None]
+        rows = forest.expected_rows(samples, world.data.size)
+        work = self.work(samples, rows) if self.work else rows[:, None]
         share = share_out(samples, forest, work, world.data.size)[world.data.rank]
         packs = into_packs(share, forest, self.section.pack_tokens)
         for indices in packs:

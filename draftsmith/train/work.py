@@ -61,15 +61,16 @@ class SampleWork:
             data=data,
         )
 
-    def __call__(self, samples: np.ndarray) -> np.ndarray:
+    def __call__(self, samples: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """[samples, 2]: the draft's FLOPs, and the tokens that the target may have to run.
 
         Whether it runs them depends on the epoch and on free memory. Ranks that are even in both are even
-        either way.
+        either way. `rows` stand in for the tokens that a step counts.
         """
         work = np.empty((len(samples), 2))
-        for row, sample in enumerate(samples.tolist()):
-            answers, tokens = self.data.mask(sample).nonzero()[0], int(self.data.forest.sizes[sample])
+        rows = self.data.forest.sizes[samples] if rows is None else rows
+        for row, (sample, tokens) in enumerate(zip(samples.tolist(), rows.tolist(), strict=True)):
+            answers = self.data.mask(sample).nonzero()[0]
             rounds = min(len(answers), self.anchors or len(answers))
             keys = int(answers.sum()) / max(len(answers), 1)
             work[row] = (
