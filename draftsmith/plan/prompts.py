@@ -15,6 +15,7 @@ from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.plan.workload import ASSUMED_SAMPLES, Workload
+from draftsmith.prefixes import Forest, find_forest
 from draftsmith.recipe.schema import Recipe
 from draftsmith.regenerate.conversation import answer_places, outline, parse_chat
 from draftsmith.run_directory import RunDirectory
@@ -34,6 +35,7 @@ class Answers:
     answer_tokens: int
     prompts: np.ndarray
     generated: np.ndarray
+    openings: Forest  # what their prompts share
     note: str
 
     def workload(self, recipe: Recipe) -> Workload:
@@ -49,9 +51,11 @@ class Answers:
         def mask(index: int) -> np.ndarray:
             return np.arange(lengths[index % len(lengths)]) >= prompts[index % len(lengths)]
 
-        return Workload(
-            ChatForest.unshared(np.resize(lengths, self.chats)), indices[held_out:], indices[:held_out], mask
+        whole, parents, shared = (
+            np.resize(column, self.chats) for column in (lengths, self.openings.parents, self.openings.shared)
         )
+        forest = ChatForest(whole, parents, shared, whole - shared, indices)
+        return Workload(forest, indices[held_out:], indices[:held_out], mask)
 
 
 def find_answers(recipe: Recipe, answer_tokens: int | None) -> Answers | None:
@@ -68,17 +72,20 @@ def find_answers(recipe: Recipe, answer_tokens: int | None) -> Answers | None:
         return None
     answer_tokens = min(answer_tokens or max(int(ANSWER_SHARE * limit), MIN_ANSWER_TOKENS), limit)
     measured = _measure(recipe, surveyed, max_length, is_cut=answer_tokens == limit)
-    prompts, turns = np.array(measured or [(min(ASSUMED_PROMPT_TOKENS, max_length // 2), 1)]).T
+    assumed = np.arange(min(ASSUMED_PROMPT_TOKENS, max_length // 2)), 1
+    tokens, turns = zip(*measured or [assumed], strict=True)
+    openings = find_forest(tokens)
+    prompts = openings.lengths
     if measured:
         chats = round(chats * len(measured) / len(surveyed))
-    generated = np.minimum(turns * answer_tokens, max_length - prompts)
+    generated = np.minimum(np.array(turns) * answer_tokens, max_length - prompts)
     source = f"as in {len(measured):,} of them" if measured else "since none could be read"
     note = (
         f"An answer has {answer_tokens:,} tokens (--answer-tokens), within regenerate.max_new_tokens, and a "
         f"chat at most {max_length:,}. The data is {chats:,} samples with {prompts.mean():,.0f} tokens of "
         f"prompts ({source}) and {generated.mean():,.0f} of answers."
     )
-    return Answers(chats, max(chats - done, 0), answer_tokens, prompts, generated, note)
+    return Answers(chats, max(chats - done, 0), answer_tokens, prompts, generated, openings, note)
 
 
 def _survey(recipe: Recipe) -> tuple[int, list[Row]]:
@@ -93,8 +100,8 @@ def _survey(recipe: Recipe) -> tuple[int, list[Row]]:
     return rows, [row for _, _, row in drawn]
 
 
-def _measure(recipe: Recipe, rows: list[Row], max_length: int, is_cut: bool) -> list[tuple[int, int]]:
-    """The tokens of prompts and the number of answers, for each usable chat."""
+def _measure(recipe: Recipe, rows: list[Row], max_length: int, is_cut: bool) -> list[tuple[np.ndarray, int]]:
+    """The last prompt, with its answers left empty, and the number of answers, for each usable chat."""
     try:
         template = load_template(recipe.target, recipe.data.chat_template, recipe.data.template_options)
     except UserError:
@@ -106,16 +113,16 @@ def _measure(recipe: Recipe, rows: list[Row], max_length: int, is_cut: bool) -> 
     return measured
 
 
-def _measure_chat(row: Row, template: ChatTemplate, max_length: int, is_cut: bool) -> tuple[int, int]:
+def _measure_chat(row: Row, template: ChatTemplate, max_length: int, is_cut: bool) -> tuple[np.ndarray, int]:
     """A chat ends before a prompt that is too long, and with a cut answer that the next turn would follow."""
     chat = parse_chat(row.value)
     parts = outline(chat)
     places = answer_places(parts[: parts.index(None) + 1] if is_cut and None in parts else parts)
     messages = [message or {"role": "assistant", "content": ""} for message in parts]
 
-    def prompt_tokens(place: int) -> int:
-        return len(template.prompt(messages[:place], chat.tools, chat.template_options))
+    def prompt(place: int) -> list[int]:
+        return template.prompt(messages[:place], chat.tools, chat.template_options)
 
-    if not (answers := bisect.bisect_left(places, max_length, key=prompt_tokens)):
+    if not (answers := bisect.bisect_left(places, max_length, key=lambda place: len(prompt(place)))):
         raise UnusableRow("no answer is left within data.max_length")
-    return prompt_tokens(places[answers - 1]), answers
+    return np.array(prompt(places[answers - 1])), answers

@@ -197,6 +197,18 @@ def test_prompts_are_measured_and_finished_answers_cost_nothing(recipe_file):
     assert seconds_of(before)["regeneration"] > seconds_of(after)["regeneration"] == 0
 
 
+def test_a_system_prompt_counts_once_before_its_answers_exist(recipe_file):
+    system = {"role": "system", "content": "Be brief. " * 20}
+    rows = [{"messages": [system, {"role": "user", "content": f"{each}?"}]} for each in range(24)]
+    recipe_file.with_name("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    recipe = recipe_with(recipe_file, "data.regenerate=true", "regenerate.max_new_tokens=8")
+    before = draftsmith.estimate(recipe, gpu="h100", answer_tokens=8)
+    regenerate(recipe)
+    distinct = prepare(recipe).summary["distinct_tokens"]
+    assert before["distinct_data_tokens"] == pytest.approx(distinct, rel=0.06)
+    assert distinct < before["data_tokens"] / 4
+
+
 def test_experts_reach_a_quarter_of_the_peak(plan, tmp_path):
     AutoConfig.for_model("qwen3_moe", dtype="bfloat16").save_pretrained(tmp_path)
     result = plan(f"target.model={tmp_path}", "--gpu=h100")
