@@ -159,12 +159,7 @@ def _free_host_memory(setting: Setting) -> int:
 
 def _speed(timing: Timing, tokens: int) -> dict[str, Any]:
     """Of the draft and the prefill alone, with no hidden states reused."""
-    setting, draft, target, tflops = (
-        timing.setting,
-        timing.draft,
-        timing.rows_per_token * timing.prefill,
-        timing.tflops,
-    )
+    setting, draft, target, tflops = timing.setting, timing.draft, timing.target, timing.tflops
     recipe = setting.recipe
     is_local = recipe.engine.backend == "local"
     rate = setting.ranks / (draft + target if is_local else draft)

@@ -28,6 +28,8 @@ from draftsmith.token_tree import TokenTree
 
 logger = logging.getLogger(__name__)
 
+RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}
+
 
 @dataclass(frozen=True)
 class TargetBytes:
@@ -87,6 +89,13 @@ class EmptyTarget:
     def head_bytes(self) -> int:
         return self.model.get_output_embeddings().weight.nbytes
 
+    @property
+    def can_share(self) -> bool:
+        """Whether transformers can branch within a pass, as far as the config tells. A run probes for it."""
+        kinds = getattr(self.info.config, "layer_types", None) or []
+        is_chunked = getattr(self.info.config, "attention_chunk_size", None)
+        return not is_chunked and not RECURRENT_LAYERS.intersection(kinds)
+
     def experts_reached(self, tokens: int) -> float:
         """The share of a layer's experts that this many tokens use, if they are routed evenly."""
         counts = (len(weight) for name, weight in self.model.named_parameters() if _is_expert(name, weight))
@@ -104,13 +113,7 @@ class EmptyTarget:
             values = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
         window = min(getattr(config, "sliding_window", None) or tokens, tokens)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * self.info.layers
-        rows = {
-            "full_attention": tokens,
-            "sliding_attention": window,
-            "linear_attention": 0,
-            "mamba": 0,
-            "conv": 0,
-        }
+        rows = {"sliding_attention": window} | dict.fromkeys(RECURRENT_LAYERS, 0)
         return sum(rows.get(kind, tokens) for kind in kinds) * values * self.info.dtype.itemsize
 
     def on_fullest_rank(self, engine: EngineSection) -> TargetBytes:

@@ -40,6 +40,14 @@ class Timing:
         return setting.workload.rows_per_token(setting.recipe.train, self._work, groups)
 
     @cached_property
+    def target(self) -> float:
+        """Device seconds for each token that steps count."""
+        setting, data = self.setting, self.setting.workload
+        if setting.target.can_share or setting.recipe.engine.backend in SERVING_ENGINES:
+            return self.rows_per_token * self.prefill
+        return float(data.lengths[data.train].sum() / data.forest.sizes[data.train].sum()) * self.prefill
+
+    @cached_property
     def _work(self) -> SampleWork:
         return SampleWork.of(self.setting.job.config, self.setting.recipe, self.setting.workload)
 
@@ -84,7 +92,7 @@ class Timing:
             )
         regeneration = self._regeneration(answers, notes) if answers else 0.0
         draft, optimizer = tokens * self.draft / setting.ranks, steps * self.update
-        prefills = [each * self.rows_per_token * self.prefill / capturing for each in captured]
+        prefills = [each * self.target / capturing for each in captured]
         join = max if engine_gpus(recipe) else sum  # engines work beside the trainers
         totals = [regeneration + join([prefill, draft + optimizer]) for prefill in prefills]
         stages = {

@@ -209,6 +209,17 @@ def test_a_system_prompt_counts_once_before_its_answers_exist(recipe_file):
     assert distinct < before["data_tokens"] / 4
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_recurrent_target_is_planned_to_run_every_copy_of_a_prefix(family, recipe_file, tmp_path):
+    save_family(family, tmp_path / "target")
+    rows = [{"input_ids": [5] * 140 + [each] * 4, "loss_mask": [0] * 140 + [1] * 4} for each in range(24)]
+    recipe_file.with_name("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = [f"target.model={tmp_path / 'target'}", "train.epochs=1", "data.validation_fraction=0"]
+    result = draftsmith.estimate(recipe_with(recipe_file, *options), gpu="h100", tflops=1)
+    run = seconds_of(result)["prefill_without_reuse"] * 1e12 / (2 * result["target_active_parameters"])
+    assert run == pytest.approx(24 * 144) if family == "qwen3_5" else run < 4 * 144
+
+
 def test_experts_reach_a_quarter_of_the_peak(plan, tmp_path):
     AutoConfig.for_model("qwen3_moe", dtype="bfloat16").save_pretrained(tmp_path)
     result = plan(f"target.model={tmp_path}", "--gpu=h100")
