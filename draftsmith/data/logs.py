@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftsmith.data.apis import from_blocks, from_items
+from draftsmith.data.messages import REASONING_KEYS
 from draftsmith.data.rows import CHAT_KEYS
-from draftsmith.data.streams import unstreamed
+from draftsmith.data.streams import has_choices, unstreamed
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import as_fields, as_list, decoded, first_given
 
@@ -54,12 +55,13 @@ def find_exchange(value: Any) -> Exchange | None:
     chat = first_given(row, CHAT_KEYS)
     bodies = (_body(row[key]) for key in REQUEST_KEYS if key in row and not chat)
     request = next(filter(_is_request, bodies), None)
-    given = row if chat and _has_choices(row) else first_given(row, RESPONSE_KEYS)
+    given = row if chat and has_choices(row) else first_given(row, RESPONSE_KEYS)
     response = unstreamed(_body(given))
     failure = _failure(row) or _failure(decoded(given)) or _failure(response)
     batch_id = None if row.get("custom_id") is None else str(row["custom_id"])
     if not _is_response(response):
-        response = given
+        # Beside a request's body, JSON text is a response's body too, perhaps of another API.
+        response = decoded(given) if request and isinstance(decoded(given), dict | list) else given
     if request is None and (chat or _is_request(row)):
         # Ordinary rows have such fields too, and an answer may be JSON of any shape.
         is_open = chat and "response" in row and _last_role(chat) in ("user", "human", "tool")
@@ -85,6 +87,7 @@ def as_rows(exchange: Exchange, earlier: list[dict]) -> list[dict]:
         raise UnusableRow(FAILED, exchange.failure)
     if request is None:
         raise UnusableRow("no batch input has its custom_id", str(exchange.batch_id))
+    as_fields(request, "the request")  # refuses images beside the messages
     row = {"category": exchange.category} | {key: request[key] for key in CARRIED_KEYS if key in request}
     row["chat_template_kwargs"] = _template_options(request)
     if "input" in request and isinstance(request.get("conversation"), str | dict):
@@ -94,12 +97,19 @@ def as_rows(exchange: Exchange, earlier: list[dict]) -> list[dict]:
     elif "input" in request:
         system = [{"role": "system", "content": request.get("instructions")}]
         history = system * bool(request.get("instructions")) + earlier + from_items(request["input"])
-    elif _has_choices(response) and not any("message" in choice for choice in response["choices"]):
+    elif has_choices(response) and not any("message" in choice for choice in response["choices"]):
         return _completions(request, response)
     else:
         history = [{"role": "user", "content": request["prompt"]}]
     if response is None:
         return [row | {"messages": history}]
+    if isinstance(response, str) and not NO_ANSWER.search(response):
+        reasoning = first_given(request, REASONING_KEYS)  # in an API's request, these keys hold settings
+        response = {
+            "role": "assistant",
+            "content": response,
+            "reasoning": isinstance(reasoning, str) and reasoning,
+        }
     return [row | {"messages": _answered(history, answer)} for answer in _answers(response)]
 
 
@@ -115,13 +125,6 @@ def _is_request(value: Any) -> bool:
     return isinstance(value, dict) and first_given(value, ("messages", "prompt", "input")) is not None
 
 
-def _has_choices(value: Any) -> bool:
-    choices = value.get("choices") if isinstance(value, dict) else None
-    marks = {"message", "finish_reason", "index"}  # which the choices of a quiz lack
-    is_list = isinstance(choices, list) and all(isinstance(c, dict) and marks & c.keys() for c in choices)
-    return is_list and bool(choices or value.get("object"))
-
-
 def _is_response(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
@@ -132,7 +135,7 @@ def _is_response(value: Any) -> bool:
     is_message = value.get("role") == "assistant" and (
         "stop_reason" in value or value.get("type") == "message"
     )
-    return is_error or is_message or _has_choices(value) or is_responses_api(value)
+    return is_error or is_message or has_choices(value) or is_responses_api(value)
 
 
 def _last_role(chat: Any) -> Any:
@@ -167,9 +170,7 @@ def _template_options(request: dict) -> dict:
 
 
 def _answers(response: Any) -> list[dict]:
-    if isinstance(response, str) and not NO_ANSWER.search(response):
-        return [{"role": "assistant", "content": response}]
-    if _has_choices(response):
+    if has_choices(response):
         return [_choice(choice, response) for choice in _finished_choices(response)]
     if is_responses_api(response):
         if response.get("status") in ("queued", "in_progress") or not response["output"]:

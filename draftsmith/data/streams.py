@@ -19,15 +19,28 @@ def unstreamed(response: Any) -> Any:
     chunks = [decoded(line.removeprefix("data:") if isinstance(line, str) else line) for line in lines]
     chunks = [chunk for chunk in chunks if isinstance(chunk, dict)]
     kinds = [str(chunk.get("type")) for chunk in chunks]
+    is_chunks = any(map(has_choices, chunks))
+    is_responses = any(kind.startswith("response.") for kind in kinds)
+    if not (is_text or is_chunks or is_responses or "message_start" in kinds):
+        return response  # an answer may be a list of any objects
     if errors := [chunk for chunk in chunks if chunk.get("error") or chunk.get("type") == "error"]:
         return {"object": "error", "error": errors[0].get("error") or errors[0]}
-    if any("choices" in chunk for chunk in chunks):
+    if is_chunks:
         return _from_chunks(chunks)
     if "message_start" in kinds:
         return _from_events(chunks)
-    if any(kind.startswith("response.") for kind in kinds):  # the last such event holds all of it
+    if is_responses:  # the last such event holds all of it
         return [chunk["response"] for chunk in chunks if "response" in chunk][-1]
     return response
+
+
+def has_choices(value: Any) -> bool:
+    """Of a response or a chunk in OpenAI's form, and not of a quiz."""
+    choices = value.get("choices") if isinstance(value, dict) else None
+    if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
+        return False
+    is_marked = all({"message", "delta", "finish_reason"} & choice.keys() for choice in choices)
+    return "completion" in str(value.get("object")) or (is_marked and bool(choices or value.get("object")))
 
 
 def _from_chunks(chunks: list[dict]) -> dict:

@@ -295,12 +295,40 @@ def test_ordinary_rows_are_not_taken_for_logs(recipe_for):
 
 
 @pytest.mark.parametrize(
+    "value",
+    [
+        [{"question": "Pick", "choices": ["a", "b"]}],
+        [{"question": "Pick", "choices": [{"text": "a"}, {"text": "b"}]}],
+        {"question": "Pick", "choices": [{"index": 0, "text": "a"}]},
+        [{"line": 1, "error": "A typo"}],
+    ],
+)
+def test_json_that_resembles_a_response_stays_an_answer_or_a_note(value, tmp_path):
+    text = json.dumps(value)
+    rows = [{"prompt": "Q", "response": text}, {"messages": A, "result": value}]
+    found = [parse_row(row.value).messages for row in read_rows([write_lines(tmp_path / "a.jsonl", rows)])]
+    assert found == [[user("Q"), assistant(text)], A]
+
+
+def test_a_response_that_is_text_takes_the_rows_reasoning(tmp_path):
+    rows = [
+        {"messages": A[:1], "response": "A!", "reasoning": "Hm."},
+        {"request": {"messages": B[:1], "reasoning": {"summary": "auto"}}, "response": "B!"},
+    ]
+    found = [parse_row(row.value).messages for row in read_rows([write_lines(tmp_path / "a.jsonl", rows)])]
+    assert found == [[A[0], assistant("A!", reasoning_content="Hm.")], B]
+
+
+@pytest.mark.parametrize(
     ("row", "reason"),
     [
         (logged(*A) | {"response": json.dumps(logged(*A)["response"])[:-9]}, "in no form"),
         (logged(*A) | {"response": str(logged(*A)["response"])}, "in no form"),
         (logged(*A) | {"response": {"text": "A!"}}, "in no form"),
-        (logged(*A) | {"response": {"choices": [{"index": 0}]}}, "does not follow its API"),
+        (logged(*A) | {"response": {"choices": [{"finish_reason": "stop"}]}}, "does not follow its API"),
+        (logged(*A) | {"response": json.dumps({"message": A[1], "done": True})}, "in no form"),
+        (logged(*A) | {"response": json.dumps({"detail": "Not Found"})}, "in no form"),
+        ({"messages": A[:1], "images": ["cat.png"], "response": "A cat."}, "image"),
         (forms.batch(PAIRS)[1][0], "no batch input has its custom_id"),
         (FORMS["stored responses"][1], "continues is not in the log"),
         ({"request": {"input": [{"type": "item_reference", "id": "1"}]}}, "only its server can expand"),
