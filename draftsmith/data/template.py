@@ -122,11 +122,15 @@ class ChatTemplate:
 
     def text_sample(self, text: str) -> Sample:
         """Plain text is all supervised. Of a chat that this template has rendered, only the answers are."""
-        spans = list(self._answer_finder.spans(text)) if self.renderer.source else []
+        spans = self._answer_finder.spans(text) if self.renderer.source else []
         if not spans:
             ids = self.tokenizer.encode(text, verbose=False)
             return Sample(ids, [True] * len(ids))
-        sample, done, previous = Sample([], []), 0, ""
+        # Trainers whose tokenizer adds the start token cut it from the text.
+        bos = self.tokenizer.bos_token
+        lacks_bos = bool(bos) and self.renderer.example.startswith(bos) and not text.startswith(bos)
+        sample = Sample([self.tokenizer.bos_token_id] * lacks_bos, [False] * lacks_bos)
+        done, previous = 0, ""
         pieces: Pieces = {}
         for start, stop in spans:
             for part, is_answer in ((text[done:start], False), (text[start:stop], True)):
