@@ -12,10 +12,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from draftsmith.data.messages import SHARED_IDS
 from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.scratch import open_scratch, packed, unpacked
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.data.values import decoded
+from draftsmith.prefixes import common_length
 
 COUNTS = ("joined", "repeated_requests", "repeated_rows")
 TABLES = """
@@ -76,9 +80,18 @@ class Joiner:
             return value
         answers, whole = _hashes(chat, is_logged)
         messages, exact = list(chat.messages), _hash(whole, chat.messages) if answers else 0
+        last_prompt = np.array([])
         for answer in answers:
+            message = messages[answer.place]
             if answer.place < len(messages) - 1:
-                messages[answer.place] = self._settle(messages[answer.place], answer, exact, is_logged)
+                message = self._settle(message, answer, exact, is_logged)
+            # Each prompt repeats the one before, which would make the row quadratic in its turns.
+            if ids := message.get("prompt_token_ids"):
+                prompt = np.array(ids)
+                if shared := common_length(prompt[:-1], last_prompt):
+                    message = message | {SHARED_IDS: shared, "prompt_token_ids": ids[shared:]}
+                last_prompt = prompt
+            messages[answer.place] = message
         if messages == chat.messages:
             return value
         fields = {"tools": chat.tools, "chat_template_kwargs": chat.template_options}
@@ -157,8 +170,6 @@ def _visible(message: dict) -> tuple:
 def _logged_form(answer: dict) -> bytes | None:
     """None if its copy in a history says it all. Calls stay those of the history, whose results name them."""
     form = {key: item for key, item in answer.items() if key not in ("role", "tool_calls")}
-    if ids := form.get("prompt_token_ids"):  # every turn has them, and text takes less memory than ints
-        form["prompt_token_ids"] = json.dumps(ids, separators=(",", ":"))
     return None if form == {"content": _visible(answer)[1]} else packed(form)
 
 

@@ -24,7 +24,10 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 OTHER_REASONING_KEYS = ("reasoning_details", "thinking_blocks", "thought", "tool_plan")  # of a message
-ID_KEYS = ("token_ids", "prompt_token_ids")
+# In a joined chat, how many ids a prompt takes from the last logged one, before those in `prompt_token_ids`.
+SHARED_IDS = "shared_prompt_ids"
+PROMPT_ID_KEYS = ("prompt_token_ids", SHARED_IDS)
+ID_KEYS = ("token_ids", *PROMPT_ID_KEYS)
 NEW_ANSWER = "new_answer"  # a regenerated message, which is trained in place of the logged one that holds it
 RECORD_KEYS = (*ID_KEYS, NEW_ANSWER, "finish_reason", "weight")  # about an answer, and hidden from templates
 
@@ -115,7 +118,10 @@ def _reasoning_text(value: Any) -> str:
 
 def _record(item: dict) -> dict:
     """How an answer was generated, and whether to train on it."""
-    record: dict[str, Any] = {key: ids for key in ID_KEYS if (ids := as_ids(item.get(key, [])))}
+    lists = ("token_ids", "prompt_token_ids")
+    record: dict[str, Any] = {key: ids for key in lists if (ids := as_ids(item.get(key, [])))}
+    if SHARED_IDS in item:
+        [record[SHARED_IDS]] = as_ids([item[SHARED_IDS]])
     if item.get("finish_reason") == "length":
         record["finish_reason"] = "length"
     if not all(_is_on(item[key], key) for key in ("weight", "train") if key in item):

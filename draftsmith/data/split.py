@@ -15,6 +15,7 @@ from safetensors.numpy import save
 
 from draftsmith.atomic import replacing, write_whole
 from draftsmith.data.copies import RowTable, turn_keys
+from draftsmith.data.messages import PROMPT_ID_KEYS
 from draftsmith.data.rows import Chat, parse_row
 from draftsmith.data.sources import Row, read_rows
 from draftsmith.data.tokenise import RowTokeniser
@@ -114,6 +115,6 @@ def _as_line(row: Row | None, key: int) -> str:
     if value.get("category") is None:  # `eval` groups its results by this
         value = value | {"category": Path(row.source).name}
     if any("prompt_token_ids" in message for message in parsed.messages):  # bulky, and of no use to `eval`
-        messages = [{key: m[key] for key in m if key != "prompt_token_ids"} for m in parsed.messages]
+        messages = [{key: m[key] for key in m if key not in PROMPT_ID_KEYS} for m in parsed.messages]
         value = value | {"messages": messages}
     return json.dumps(value, default=str) + "\n"

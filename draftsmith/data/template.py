@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data.messages import NEW_ANSWER
+from draftsmith.data.messages import NEW_ANSWER, SHARED_IDS
 from draftsmith.data.rendered_text import AnswerFinder
 from draftsmith.data.rendering import Renderer, check_options, loses_reasoning
 from draftsmith.data.rows import Chat
@@ -74,7 +74,11 @@ class ChatTemplate:
         pieces: Pieces = {}
         last = Sample([], [])
         is_full = False
+        logged_prompt: list[int] = []
         for turn, logged in enumerate(chat.messages):
+            if "prompt_token_ids" in logged:
+                logged_prompt = logged_prompt[: logged.get(SHARED_IDS, 0)] + logged["prompt_token_ids"]
+                logged = logged | {"prompt_token_ids": logged_prompt}
             if logged["role"] != "assistant" or turn == 0:
                 continue
             message = logged.get(NEW_ANSWER, logged)

@@ -12,6 +12,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.rows import parse_row
 from draftsmith.data.show import describe_rows
 from draftsmith.data.sources import read_rows
+from draftsmith.data.template import Sample
 from draftsmith.data.values import MAX_ROW_CHARACTERS
 from draftsmith.errors import UserError
 from draftsmith.evaluate.prompts import read_prompts
@@ -19,6 +20,7 @@ from draftsmith.regenerate.regeneration import regenerate
 from draftsmith.run_directory import RunDirectory
 from tests import tiny
 from tests.data import forms
+from tests.data.chats import answers as supervised_runs
 from tests.data.chats import assistant, system, user, write_lines
 from tests.data.forms import TEMPLATE, TOOLS, chat_pair, conversation, exchanges
 from tests.data.test_scale import peak_of
@@ -251,6 +253,26 @@ def test_logged_ids_survive_the_join_if_they_are_the_targets(recipe_for):
     assert exact == "A?:⟦A! ⟧B?:⟦B!!⟧" and rendered.endswith(
         "B!<|im_end|>\n<|im_start|>user\nC?<|im_end|>\n<|im_start|>assistant\n⟦C!<|im_end|>⟧"
     )
+
+
+def test_a_joined_chat_grows_linearly_with_its_turns_and_keeps_every_prompts_ids(recipe_for):
+    def log(turns):
+        messages, expected, rows = [], [], []
+        for turn in range(turns):
+            messages += [user(f"Q{turn}"), assistant(f"A{turn}")]
+            prompt = TOKENIZER.encode("".join(m["content"] for m in messages[:-1]) + "." * 5 * (turn == 2))
+            expected.append((prompt, TOKENIZER.encode(f"A{turn}")))
+            rows.append(logged(*messages))
+            rows[-1]["response"]["choices"][0] |= {"prompt_token_ids": prompt, "token_ids": expected[-1][1]}
+        recipe = recipe_for(rows)
+        [row] = read_rows(recipe.data.train)
+        return recipe, expected, len(json.dumps(row.value))
+
+    long = log(80)[2]
+    recipe, expected, short = log(20)
+    corpus = prepare(recipe)
+    found = supervised_runs(Sample(*sample) for sample in samples(corpus))
+    assert sorted(found) == sorted(expected) and long < 5 * short
 
 
 def test_a_requests_template_options_are_obeyed(recipe_for):
