@@ -97,6 +97,8 @@ def _split_parts(item: dict, content: Any) -> tuple[str, Any]:
     elif isinstance(content, list):
         given = given or list(filter(_is_reasoning, content))
         content = [part for part in content if not _is_reasoning(part)]
+    if isinstance(given, str) and given == item.get("thought") and given.strip() in as_text(content or ""):
+        given = ""  # agents' trajectories quote the part of the content that comes before the action
     return _reasoning_text(as_json(given or "")), content
 
 

@@ -117,6 +117,12 @@ def test_text_that_only_looks_like_reasoning_stays_as_it_is(name, text):
     assert trained(load(name), [user("Q"), assistant(text)]) == [text + "<|end|>"]
 
 
+def test_a_thought_that_quotes_the_content_is_not_trained_twice():
+    steps = [assistant("Look first. `ls`", thought="Look first.", action="ls"), assistant("A", thought="R")]
+    found = [trained(load("ministral"), [user("Q"), step]) for step in steps]
+    assert found == [["Look first. `ls`<|end|>"], ["[THINK]R[/THINK]A<|end|>"]]
+
+
 def test_rows_that_lose_their_reasoning_are_counted(recipe_for, capsys):
     rows = [{"messages": [user(f"Q{n}"), assistant("Yes", reasoning="Why" * (n % 2))]} for n in range(6)]
     rows[1]["chat_template_kwargs"] = {"enable_thinking": True}
