@@ -27,11 +27,12 @@ import sys, time, torch
 from draftsmith.cli import main
 from draftsmith.train.trainer import Trainer
 
-def timed(self, *arguments, step=Trainer.step):
+def timed(self, *arguments, step=Trainer.step, **options):
     clock = time.perf_counter if torch.cuda.is_available() else time.process_time
     start = clock()
-    step(self, *arguments)
-    self.draft.norm.weight.sum().item()
+    step(self, *arguments, **options)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     print("seconds", clock() - start)
 
 Trainer.step = timed
