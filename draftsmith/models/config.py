@@ -185,6 +185,11 @@ class DraftConfig(ABC):
         """Corrects keys that mean something else to the trainer that names its tensors so."""
         return self
 
+    @classmethod
+    def remove_restated_keys(cls, keys: dict[str, Any]) -> None:
+        """Those that exports have gained since version 1, and that only repeat the others for some runtime."""
+        return
+
     @abstractmethod
     def checkpoint_keys(self) -> dict[str, Any]:
         """Its own part of an export's config.json, with `architectures` and the target's layers."""

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from draftsmith.models.registry import config_classes
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.weight_files import find_config
@@ -34,10 +35,9 @@ def _config_without_target(draft: Path) -> bytes:
         config = json.loads(content)
         del config["draftsmith"]["target_fingerprint"]
         config["draftsmith"]["format_version"] = 1
-        # These only spell out for llama.cpp what the other keys say.
-        config.pop("input_embedding_scale", None)
-        if config.pop("dspark_block_size", None):
-            del config["dflash_config"]
+        for kind in config_classes():
+            if config["architectures"][0] in kind.architectures:
+                kind.remove_restated_keys(config)
         return (json.dumps(config, indent=2) + "\n").encode()
     return content
 

@@ -77,7 +77,7 @@ def make_ticket(
 
 
 def first_wanted_row(ticket: Ticket, tokens: Tokens) -> int:
-    if not ticket["shared"]:
+    if not ticket.get("shared"):  # an older trainer must get as far as the check of versions
         return 0
     return int(ticket["shared"].partition(f"{record_name(tokens):016x}=")[2].partition(" ")[0] or 0)
 

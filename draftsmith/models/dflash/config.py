@@ -85,6 +85,10 @@ class DFlashConfig(DraftConfig):
             causal=causal,
         )
 
+    @classmethod
+    def remove_restated_keys(cls, keys: dict[str, Any]) -> None:
+        keys.pop("input_embedding_scale", None)
+
     def checkpoint_keys(self) -> dict[str, Any]:
         keys = {
             "architectures": [self.architectures[0]],

@@ -78,6 +78,12 @@ class DSparkConfig(DFlashConfig):
             confidence_with_markov=stated_or(keys.confidence_head_with_markov, reads_markov),
         )
 
+    @classmethod
+    def remove_restated_keys(cls, keys: dict[str, Any]) -> None:
+        super().remove_restated_keys(keys)
+        if keys.pop("dspark_block_size", None):
+            del keys["dflash_config"]
+
     def checkpoint_keys(self) -> dict[str, Any]:
         keys = super().checkpoint_keys()
         section = keys.pop("dflash_config")
