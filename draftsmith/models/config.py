@@ -187,7 +187,7 @@ class DraftConfig(ABC):
 
     @classmethod
     def remove_restated_keys(cls, keys: dict[str, Any]) -> None:
-        """Those that exports have gained since version 1, and that only repeat the others for some runtime."""
+        """Those that exports have gained since version 1, and that only repeat the others."""
         return
 
     @abstractmethod
