@@ -101,6 +101,10 @@ class ServingEngine(Engine, Runtime):
     counter_request: str | None = None  # the key by which a request asks for counts in its reply
     always_splits_experts = True
 
+    @abstractmethod
+    def drafts_for(self, architecture: str) -> bool:
+        """False only if it is known to hand this target's hidden states to no kind of draft."""
+
     def can_capture(self, architecture: str, method: str | None) -> bool:
         return self.hands_over_states(architecture, method) is not False
 

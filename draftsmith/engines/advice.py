@@ -10,13 +10,24 @@ from draftsmith.engines.adapter import Runtime
 from draftsmith.engines.registry import RUNTIMES, SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig, ShippedConfig
+from draftsmith.target.aux_states import residual_streams
 from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
 from draftsmith.target.merge import merged_in_shell
 
 logger = logging.getLogger(__name__)
 
 
-def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None:
+def check_streams(target: TargetInfo) -> None:
+    """With several residual streams, only an engine can say what a draft will read."""
+    architecture = target_architecture(target)
+    if residual_streams(target) > 1 and not any(e.drafts_for(architecture) for e in SERVING_ENGINES.values()):
+        raise UserError(
+            f"No engine hands the {residual_streams(target)} residual streams of {architecture} to a draft, "
+            "so there is nothing to train one on: choose another target."
+        )
+
+
+def check_capture(backend: str, config: DraftConfig, target: TargetInfo, will_load: bool = True) -> None:
     """Refuse an `engine.backend` that cannot give this target's hidden states. It starts nothing."""
     if backend not in SERVING_ENGINES:
         return
@@ -28,7 +39,7 @@ def check_capture(backend: str, config: DraftConfig, target: TargetInfo) -> None
             f"{engine.name} {engine.checked_version} cannot capture the hidden states of {architecture} for "
             f"{config.title}. Set engine.backend=transformers."
         )
-    if not names_its_architecture(target):
+    if will_load and not names_its_architecture(target):
         raise UserError(
             f"{engine.name} cannot load '{target.name}', whose config.json has no `architectures`. Add "
             f'"architectures": ["{architecture}"] to it, or set engine.backend=transformers.'

@@ -74,7 +74,7 @@ def read_config(
         head_dim=head_dim,
         norm_eps=keys.rms_norm_eps,
         rope=read_rope(keys, windows, head_dim),
-        max_positions=max(keys.max_position_embeddings, getattr(target.config, "max_position_embeddings", 0)),
+        max_positions=max(keys.max_position_embeddings, target.setting("max_position_embeddings", 0)),
         windows=windows,
         attention_bias=keys.attention_bias,
         interleaved_rope=not stated_or(keys.rope_is_neox_style, keys.is_neox_style),

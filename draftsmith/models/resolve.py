@@ -12,6 +12,7 @@ from draftsmith.recipe.schema import DraftSection, LossSection
 from draftsmith.target.info import TargetInfo
 
 _SHAPE_KEYS = ("intermediate_size", "heads", "kv_heads", "head_dim")
+_LATENT_KEYS = ("kv_lora_rank", "o_lora_rank")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -84,21 +85,21 @@ def _derive(
     kind: type[DraftConfig], section: DraftSection, target: TargetInfo, tokenizer: Any
 ) -> DraftConfig:
     """A dense decoder like the target's, without its experts, latent or linear attention."""
-    defaults, source, width = kind.defaults, target.config, target.hidden_size
+    defaults, width = kind.defaults, target.hidden_size
     layers = section.layers or defaults.layers
-    heads = getattr(source, "num_attention_heads", 0)
-    kv_heads = getattr(source, "num_key_value_heads", None) or heads
-    has_plain_attention = heads and not getattr(source, "kv_lora_rank", None)
+    heads = target.setting("num_attention_heads", 0)
+    kv_heads = target.setting("num_key_value_heads") or heads
+    has_plain_attention = heads and not any(map(target.setting, _LATENT_KEYS))
     # transformers refuses a Llama config, which is that of a draft without qk_norm, unless
     # the heads divide the width.
     if has_plain_attention and (defaults.config.get("qk_norm") or width % heads == 0):
-        head_dim = getattr(source, "head_dim", None) or width // heads
+        head_dim = target.setting("head_dim") or width // heads
     else:
         head_dim = next(size for size in (128, 64, 32, 16, 8, 4, 2) if width % size == 0)
         heads = width // head_dim
         kv_heads = next(count for count in (8, 4, 2, 1) if heads % count == 0)
-    has_experts = any(getattr(source, key, None) for key in _EXPERT_KEYS)
-    dense_size = None if has_experts else getattr(source, "intermediate_size", None)
+    has_experts = any(target.setting(key) for key in _EXPERT_KEYS)
+    dense_size = None if has_experts else target.setting("intermediate_size")
     has_mask = "mask_token_id" in defaults.options
     return kind(
         depth=defaults.depth,
@@ -112,19 +113,18 @@ def _derive(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=getattr(source, "rms_norm_eps", 1e-6),
-        rope=_derive_rope(source),
-        max_positions=getattr(source, "max_position_embeddings", 32768),
+        norm_eps=target.setting("rms_norm_eps", 1e-6),
+        rope=_derive_rope(target.setting("rope_parameters", {})),
+        max_positions=target.setting("max_position_embeddings", 32768),
         windows=(None,) * layers,
         mask_token_id=_mask_token(tokenizer, target) if has_mask and section.mask_token_id is None else None,
         **defaults.config,
     )
 
 
-def _derive_rope(source: Any) -> dict[str, Any]:
-    rope = getattr(source, "rope_parameters", None) or {}
+def _derive_rope(rope: dict[str, Any]) -> dict[str, Any]:
     rope = rope.get("full_attention") or rope
-    plain = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+    plain = {"rope_type": "default", "rope_theta": rope.get("rope_theta") or 10000.0}
     # Latent attention's YaRN also rescales the scores, which a plain decoder does not.
     if rope.get("rope_type") not in set(ROPE_TYPES) - {"default"} or "mscale_all_dim" in rope:
         return plain

@@ -1,9 +1,10 @@
 """The target on the meta device: what each rank holds of it, and what a prefill adds."""
 
-import copy
+import itertools
 import logging
 import math
 from collections import Counter
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,9 +22,11 @@ from draftsmith.errors import UserError
 from draftsmith.plan.tracing import META, Ledger, Rehearsal
 from draftsmith.recipe.schema import EngineSection, TargetSection
 from draftsmith.target.hub_kernels import is_dequantised
-from draftsmith.target.info import TargetInfo, find_decoder, model_loader
+from draftsmith.target.info import TargetInfo, empty_model, find_decoder, model_loader
 from draftsmith.target.packed_attention import packing
 from draftsmith.target.prefill import CPU_ROWS
+from draftsmith.target.settings import layer_configs, setting
+from draftsmith.target.shortcuts import has_indexer, may_pack
 from draftsmith.token_tree import TokenTree
 
 logger = logging.getLogger(__name__)
@@ -57,16 +60,11 @@ class EmptyTarget:
         self._prefills: dict[tuple, int] = {}
 
     def _build(self) -> Any:
-        config, trust = copy.deepcopy(self.config), self.section.trust_remote_code
-        try:
-            with META:
-                return self.loader.from_config(config, dtype=self.info.dtype, trust_remote_code=trust)
-        except (ValueError, ImportError) as error:
-            raise UserError(f"Cannot build '{self.info.name}' as a causal language model.\n{error}") from None
+        return empty_model(self.section, dtype=self.info.dtype)
 
     @cached_property
     def model(self) -> Any:
-        return self._build().eval().requires_grad_(False)
+        return self._build().requires_grad_(False)
 
     @cached_property
     def parameters(self) -> int:
@@ -75,7 +73,7 @@ class EmptyTarget:
     @cached_property
     def active_parameters(self) -> int:
         """Those of the layers that one token passes through."""
-        chosen = getattr(self.info.config, "num_experts_per_tok", None) or 1
+        chosen = self.info.setting("num_experts_per_tok") or 1
         return sum(
             weight.numel() // len(weight) * chosen if _is_expert(name, weight) else weight.numel()
             for name, weight in find_decoder(self.model, self.info)[1].named_parameters()
@@ -89,32 +87,28 @@ class EmptyTarget:
     def head_bytes(self) -> int:
         return self.model.get_output_embeddings().weight.nbytes
 
-    @property
+    @cached_property
     def can_share(self) -> bool:
         """Whether transformers can branch within a pass, as far as the config tells. A run probes for it."""
-        kinds = getattr(self.info.config, "layer_types", None) or []
-        is_chunked = getattr(self.info.config, "attention_chunk_size", None)
-        return not is_chunked and not RECURRENT_LAYERS.intersection(kinds)
+        is_recurrent = RECURRENT_LAYERS.intersection(self.info.setting("layer_types", []))
+        return not is_recurrent and may_pack(self.info, self.model)
 
     def experts_reached(self, tokens: int) -> float:
         """The share of a layer's experts that this many tokens use, if they are routed evenly."""
         counts = (len(weight) for name, weight in self.model.named_parameters() if _is_expert(name, weight))
-        chosen = getattr(self.info.config, "num_experts_per_tok", None) or 1
+        chosen = self.info.setting("num_experts_per_tok") or 1
         return 1 - (1 - chosen / next(counts, chosen)) ** tokens
 
     def kv_cache_bytes(self, tokens: int) -> int:
         """Of one chat. The fixed state of a layer without attention is left out."""
-        config = self.info.config
-        if rank := getattr(config, "kv_lora_rank", None):
-            values = rank + getattr(config, "qk_rope_head_dim", 0)
-        else:
-            heads = getattr(config, "num_attention_heads", None) or 1
-            head_dim = getattr(config, "head_dim", None) or self.info.hidden_size // heads
-            values = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-        window = min(getattr(config, "sliding_window", None) or tokens, tokens)
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * self.info.layers
-        rows = {"sliding_attention": window} | dict.fromkeys(RECURRENT_LAYERS, 0)
-        return sum(rows.get(kind, tokens) for kind in kinds) * values * self.info.dtype.itemsize
+        configs = layer_configs(self.info.config)
+        kinds = self.info.setting("layer_types") or ["full_attention"] * self.info.layers
+        values = 0
+        for config, kind in zip(itertools.cycle(configs), kinds):
+            window = min(setting(config, "sliding_window") or tokens, tokens)
+            rows = {"sliding_attention": window} | dict.fromkeys(RECURRENT_LAYERS, 0)
+            values += rows.get(kind, tokens) * _cached_values(config)
+        return values * self.info.dtype.itemsize
 
     def on_fullest_rank(self, engine: EngineSection) -> TargetBytes:
         """Where shards are uneven, the first rank of each stage has the largest."""
@@ -187,26 +181,48 @@ class EmptyTarget:
             tree = TokenTree.of_lengths([max(largest, min(len(tree.tokens), CPU_ROWS))])
         if (key := (tree.lengths.tobytes(), tree.own.tobytes())) not in self._prefills:
             try:
-                self._prefills[key] = self._trace(tree)
+                self._prefills[key] = self._trace_as_run(tree)
             except Exception as error:  # a model's own code may depend on values in any way
                 logger.warning("The target's activations are not counted: it needs real data (%r).", error)
                 self._prefills[key] = 0
         return self._prefills[key]
 
+    def _trace_as_run(self, tree: TokenTree) -> int:
+        if not has_indexer(self.model):
+            with suppress(TypeError, AttributeError, ValueError, RuntimeError):
+                return self._trace(tree, is_packed=True)
+        return self._trace(tree, is_packed=False)
+
     @torch.no_grad()
-    def _trace(self, tree: TokenTree) -> int:
+    def _trace(self, tree: TokenTree, is_packed: bool) -> int:
         decoder, layers = find_decoder(self.model, self.info)
-        tokens, seen = torch.empty(1, len(tree.tokens), dtype=torch.long, device=META), Counter[tuple]()
-        for layer in layers:
-            kind = tuple(weight.shape for weight in layer.parameters())
-            seen[kind] += 1
-            if seen[kind] > 2:  # two, for sliding and full attention
-                layer.forward = lambda states, *_, **__: states
-        ledger = Ledger()
-        backend = Rehearsal(as_gpu=self.is_gpu, ledger=ledger)
-        with packing(decoder.config, tree, META, backend), _FusedKernels(), ledger:
-            decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
+        ledger, seen = Ledger(), Counter[tuple]()
+        latest: dict[str, Any] = {}  # a layer may return more than its hidden states
+        with ExitStack() as stack:
+            for layer in layers:
+                kind = tuple(weight.shape for weight in layer.parameters())
+                seen[kind] += 1
+                if seen[kind] > 2:  # two, for sliding and full attention
+                    layer.forward = lambda *_, **__: latest["output"]
+                stack.enter_context(layer.register_forward_hook(lambda *call: latest.update(output=call[2])))
+            if not is_packed:  # it runs each sample alone, with transformers' attention
+                rows = int(tree.lengths.max())
+            else:
+                rows, backend = len(tree.tokens), Rehearsal(as_gpu=self.is_gpu, ledger=ledger)
+                stack.enter_context(packing(decoder.config, tree, META, backend))
+            tokens = torch.empty(1, rows, dtype=torch.long, device=META)
+            with _FusedKernels(), ledger:
+                decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
         return ledger.peak
+
+
+def _cached_values(config: Any) -> int:
+    """For one token in one layer."""
+    if rank := setting(config, "kv_lora_rank"):
+        return rank + setting(config, "qk_rope_head_dim", 0)
+    heads = setting(config, "num_attention_heads") or 1
+    head_dim = setting(config, "head_dim") or config.hidden_size // heads
+    return 2 * (setting(config, "num_key_value_heads") or heads) * head_dim
 
 
 def _is_expert(name: str, weight: Tensor) -> bool:

@@ -21,6 +21,7 @@ from draftsmith.atomic import write_whole
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.lora import Adapter, find_adapter, is_at_hand
+from draftsmith.target.settings import layer_configs, setting
 from draftsmith.target.weight_files import StoredTensor, WeightFiles, find_config, tensor_bytes
 
 MAX_WHOLE_BYTES = 64 << 10  # a tensor up to this size is read whole
@@ -123,7 +124,7 @@ def version_1_fingerprint(files: WeightFiles, config: Any, embedding: str, prefi
     """Of the rotary settings, and the first row of the embedding and of the outer layers' matrices."""
     outer = re.compile(rf"{re.escape(prefix)}\w+\.(0|{config.num_hidden_layers - 1})\.(?!.*experts\.)")
     tensors = files.read_tensors([embedding, *sorted(filter(outer.match, files.shard_of))])
-    rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True)
+    rotary = json.dumps(setting(config, "rope_parameters"), sort_keys=True)
     first_rows = [tensor_bytes(tensor[:1]) for tensor in tensors.values() if tensor.dim() > 1]
     return _digest([rotary.encode(), *first_rows])
 
@@ -133,8 +134,8 @@ def _compute(files: WeightFiles) -> str:
     sample = _sample_hub_weights if files.commit else _sample_weights
     facts = [
         sample(files, getattr(config, "vocab_size", 0)),
-        _choose({key: getattr(config, key, None) for key in SETTINGS}, SETTINGS),
-        _rotary_settings(getattr(config, "rope_parameters", None) or {}),
+        _choose({key: _by_layer(config, key) for key in SETTINGS}, SETTINGS),
+        _rotary_settings(setting(config, "rope_parameters", {})),
         _end_tokens(files, config),
     ]
     fingerprint = _digest([json.dumps(facts, sort_keys=True).encode()])
@@ -217,6 +218,12 @@ def _choose_ranges(tensor: StoredTensor, pieces: int, vocab_size: int) -> list[t
         first, last = (tensor.size * min(rows, vocab_size) // vocab_size for rows in (FIRST_ROWS, LAST_ROWS))
         ranges += [(0, first), (tensor.size - last, last)]
     return ranges
+
+
+def _by_layer(config: Any, key: str) -> Any:
+    """One value, or a list of them if the layers differ."""
+    values = [getattr(each, key, None) for each in layer_configs(config)]
+    return values[0] if values.count(values[0]) == len(values) else values
 
 
 def _choose(values: dict[str, Any], neutral: Mapping[str, Any]) -> dict[str, Any]:

@@ -142,7 +142,7 @@ def _generate_padded(
 ) -> Iterator[R]:
     """Batch after batch, for a target whose sequences cannot share a row, such as a recurrent one."""
     while waiting:
-        batch = _take_batch(waiting, batch_size, cache_tokens)
+        batch = _take_batch(waiting, batch_size, cache_tokens, target)
         cache, mask, final = _prefill(target, batch)
         stragglers = len(batch) // 8
         live = set(batch)
@@ -168,11 +168,15 @@ def _generate_padded(
         del cache
 
 
-def _take_batch(waiting: list[R], batch_size: int, cache_tokens: int) -> list[R]:
+def _take_batch(waiting: list[R], batch_size: int, cache_tokens: int, target: Target) -> list[R]:
     """The shortest requests, as many as fit with little padding and with room to grow."""
     waiting.sort(key=lambda request: request.length)
     count, tokens = 1, waiting[0].length
+    to_come = waiting[0].max_new_tokens - len(waiting[0].answer)
     for request in waiting[1:batch_size]:
+        to_come = max(to_come, request.max_new_tokens - len(request.answer))
+        if min(request.length + to_come, target.max_positions) > target.shareable_length:
+            break
         padded = (count + 1) * request.length
         tokens += request.length
         if padded > 1.25 * tokens + 2048 or 1.5 * padded + (count + 1) * SPARE_POSITIONS > cache_tokens:

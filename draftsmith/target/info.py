@@ -13,13 +13,16 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
 
 from draftsmith.errors import UserError
 from draftsmith.ops.device import has_fast_bf16
 from draftsmith.recipe.schema import Recipe, TargetSection
+from draftsmith.target.config_files import load_config
 from draftsmith.target.lora import Adapter, base_error, find_adapter
+from draftsmith.target.settings import setting
 from draftsmith.target.weight_files import find_config
 from draftsmith.transport.record import Layout
 
@@ -38,9 +41,13 @@ class TargetInfo:
         """What finds its files again."""
         return self.adapter.section if self.adapter else self.name
 
+    def setting(self, key: str, default: Any = None) -> Any:
+        return setting(self.config, key, default)
+
     @property
     def layers(self) -> int:
-        return self.config.num_hidden_layers
+        """Where a layer attends twice, as LongCat's do, transformers counts it twice. Engines do not."""
+        return self.setting("num_layers") or self.config.num_hidden_layers
 
     @property
     def hidden_size(self) -> int:
@@ -52,9 +59,9 @@ class TargetInfo:
 
     @property
     def max_positions(self) -> int:
-        limit = getattr(self.config, "max_position_embeddings", None) or 1 << 30
+        limit = self.setting("max_position_embeddings") or 1 << 30
         # YaRN is often switched on without raising the stated limit.
-        rope = getattr(self.config, "rope_parameters", None) or {}
+        rope = self.setting("rope_parameters", {})
         scaled = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or 0)
         return max(limit, int(scaled))
 
@@ -95,7 +102,7 @@ def target_config(section: TargetSection) -> Any:
 @lru_cache(maxsize=8)
 def _load_config(model: str, trust_remote_code: bool, content: bytes | None) -> Any:
     """Asks the Hub once. `content` is there so that a folder's config is loaded again if it changes."""
-    config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    config = load_config(model, trust_remote_code)
     config._attn_implementation = config._experts_implementation = None  # a config can name Hub kernels
     return config
 
@@ -125,6 +132,8 @@ def load_tokenizer(section: TargetSection) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             source, trust_remote_code=section.trust_remote_code, **options
         )
+        if type(tokenizer).__name__ == "MistralCommonBackend":
+            tokenizer = _with_jinja_template(source)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer of the target '{source}': {error}") from None
     if not adapter:
@@ -139,6 +148,17 @@ def load_tokenizer(section: TargetSection) -> Any:
         tokenizer.chat_template = tokenizer.chat_template or load_tokenizer(adapter.base).chat_template
     elif adapter.files.has(TEMPLATE_FILE):
         tokenizer.chat_template = adapter.files.fetch(TEMPLATE_FILE).read_text(encoding="utf-8")
+    return tokenizer
+
+
+def _with_jinja_template(source: str) -> Any:
+    """Mistral's own tokenizer builds chats in Python. This one gives the same ids by way of their text."""
+    from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    file = cached_file(source, "tekken.json")
+    tokenizer = convert_tekken_tokenizer(file, convert_tokenizer_to_chat_template(file))
+    tokenizer.add_bos_token = True
     return tokenizer
 
 
@@ -158,10 +178,29 @@ def longest_sample(recipe: Recipe) -> int:
 def model_loader(section: TargetSection) -> tuple[Any, Any]:
     """The transformers class that builds the target, and the config with any wrapper still on."""
     config = target_config(section)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    # Emu3 is listed as causal too, but that class cannot read its wrapper's checkpoint.
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "emu3"
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText, config
     return transformers.AutoModelForCausalLM, config
+
+
+def empty_model(section: TargetSection, **options: Any) -> Any:
+    """On the meta device."""
+    loader, config = model_loader(section)
+    try:
+        with torch.device("meta"):
+            model = loader.from_config(config, trust_remote_code=section.trust_remote_code, **options)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"Cannot build '{section.model}' as a causal language model.\n{error}") from None
+    return showing_head(model.eval())
+
+
+def showing_head(model: Any) -> Any:
+    """A wrapper around a whole causal model may not pass on the question of where the head is."""
+    if model.get_output_embeddings() is None and hasattr(model, "language_model"):
+        model.get_output_embeddings = model.language_model.get_output_embeddings
+    return model
 
 
 def find_decoder(model: Any, info: TargetInfo) -> tuple[Any, nn.ModuleList]:

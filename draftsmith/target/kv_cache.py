@@ -70,8 +70,11 @@ class KVCache(DynamicCache):
             InPlaceLayer(shows_spare) if type(old) in plain else old for old in self.layers
         ]
         self.holds_keys = any(isinstance(layer, CacheLayerMixin) for layer in self.layers)
-        # These fold the past into a state, from which no token can be taken out again.
-        self.recurrent_layers = [
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        """They fold the past into a state, from which no token can be taken out. A model may add layers."""
+        return [
             index
             for index, layer in enumerate(self.layers)
             if not isinstance(layer, InPlaceLayer)

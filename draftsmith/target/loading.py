@@ -8,7 +8,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from draftsmith.errors import UserError
 from draftsmith.recipe.schema import TargetSection
-from draftsmith.target.info import TargetInfo
+from draftsmith.target.info import TargetInfo, showing_head
 from draftsmith.target.teacher import quantised_error, shape_error
 from draftsmith.wording import count
 
@@ -37,6 +37,7 @@ def load_checkpoint(
             f"The target '{section.model}' lacks {count(len(missing), 'weight')}, such as {missing[0]}. "
             "Give a complete checkpoint of a causal language model."
         )
+    model = showing_head(model)
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in tables)
     # Scales that transformers left unread mean that it has cast quantised codes as plain numbers.

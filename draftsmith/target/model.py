@@ -1,15 +1,17 @@
 """The target as a transformers model in this process."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.target.aux_states import tapping
 from draftsmith.target.cpu import keep_freed_memory, tune_for_cpu
 from draftsmith.target.hub_kernels import avoid_hub_kernels
 from draftsmith.target.info import TargetInfo, find_decoder, model_loader, read_target
@@ -17,9 +19,12 @@ from draftsmith.target.kv_cache import KVCache
 from draftsmith.target.loading import load_checkpoint
 from draftsmith.target.merge import merged
 from draftsmith.target.packed_attention import MASKED, without_cudnn
+from draftsmith.target.shortcuts import has_indexer, shareable_length
 from draftsmith.target.teacher import fit_teacher, is_quantised, median_error, quantised_error
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+
+logger = logging.getLogger(__name__)
 
 
 class _Captured(Exception):
@@ -39,12 +44,9 @@ class Target:
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "cache")
 
         tokens = self.probe_tokens(16)[None]
-        is_swappable = self.decoder.is_backend_compatible()
-        if is_swappable:  # the default, SDPA, may leave out soft-capping
-            self.decoder.config._attn_implementation = "eager"
-        own_logits = model(input_ids=tokens, use_cache=False).logits
-        if is_swappable:
-            self.decoder.config._attn_implementation = MASKED
+        with _attention(self.decoder, "eager"):  # the default, SDPA, may leave out soft-capping
+            own_logits = model(input_ids=tokens, use_cache=False).logits
+        self.choose_attention()
         tables = {"embedding": model.get_input_embeddings(), "head": model.get_output_embeddings()}
         for name, module in tables.items():
             weight = getattr(module, "weight", None)
@@ -53,6 +55,22 @@ class Target:
         self.teacher = fit_teacher(info, model, self.run(tokens)[1], own_logits)
         if self.device.type == "cpu":
             tune_for_cpu(model)
+
+    def choose_attention(self) -> None:
+        """Ours, unless the model gives its attention more than a plain mask."""
+        if not self.decoder.is_backend_compatible() or has_indexer(self.decoder):
+            return
+        try:
+            with _attention(self.decoder, MASKED):
+                self.run(self.probe_tokens(4)[None])
+        except (TypeError, AttributeError, ValueError) as error:
+            logger.debug("The target keeps its own attention: %r", error)
+        else:
+            self.decoder.config._attn_implementation = MASKED
+
+    @cached_property
+    def shareable_length(self) -> int:
+        return shareable_length(self.info, self.decoder)
 
     def probe_tokens(self, length: int) -> Tensor:
         generator = torch.Generator().manual_seed(0)
@@ -93,24 +111,35 @@ class Target:
         shape = (*tokens.shape, len(aux_layers), self.info.hidden_size)
         aux = torch.empty(shape, dtype=self.info.dtype, device=self.device)
 
-        def capture(slot: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
-            aux[:, :, slot] = args[0] if args else kwargs["hidden_states"]
+        def capture(slot: int, states: Tensor) -> None:
+            aux[:, :, slot] = states
             if slot == len(aux_layers) - 1 and not with_final:
                 raise _Captured
 
         if cache is not None:
             inputs[self._cache_argument] = cache
         final = None
-        with without_cudnn(), ExitStack() as hooks, suppress(_Captured):
-            for slot, boundary in enumerate(aux_layers):
-                layer = self.layers[boundary]
-                hooks.enter_context(layer.register_forward_pre_hook(partial(capture, slot), with_kwargs=True))
+        with without_cudnn(), tapping(self.layers, aux_layers, capture), suppress(_Captured):
             final = self.decoder(input_ids=tokens, use_cache=cache is not None, **inputs).last_hidden_state
         return aux.flatten(2), final
 
     def logits(self, final: Tensor) -> Tensor:
         """As `teacher.logits`, in float32, through the head's faster layout where it has one."""
-        return self.teacher.rescale(self.model.get_output_embeddings()(final)).float()
+        head = self.model.get_output_embeddings()
+        if self.teacher.bias is not getattr(head, "bias", None):  # it hides the vocabulary's padding
+            return self.teacher.logits(final).float()
+        return self.teacher.rescale(head(final)).float()
+
+
+@contextmanager
+def _attention(decoder: Any, implementation: str) -> Iterator[None]:
+    before = decoder.config._attn_implementation
+    if decoder.is_backend_compatible():
+        decoder.config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        decoder.config._attn_implementation = before
 
 
 def load_target(section: TargetSection, device: torch.device | str) -> Target:

@@ -25,6 +25,7 @@ from draftsmith.token_tree import TokenTree
 
 MASKED = "draftsmith_masked"
 PACKED = "draftsmith_packed"
+KNOWN = ("s_aux", "position_ids", "cache_position")  # any other tensor, such as a bias, may change scores
 MAX_SCORES = 1 << 27  # held at once where no fused kernel applies
 MAX_QUERIES = 512
 GATHERED_KEYS = 1 << 16  # about this many are copied for one call
@@ -47,6 +48,8 @@ def masked_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Inputs are [batch, heads, rows, head dim]; the output is [batch, rows, heads, head dim]."""
+    if unknown := [name for name, each in options.items() if isinstance(each, Tensor) and name not in KNOWN]:
+        raise TypeError(f"This attention does not take {unknown[0]}.")
     rows = query.shape[2]
     if attention_mask is None and rows > 1:
         output = _attend_causally(query, key[:, :, :rows], value[:, :, :rows], None, options)

@@ -13,6 +13,7 @@ from draftsmith.ops.device import to_device
 from draftsmith.target.compiled_layers import CompiledLayers
 from draftsmith.target.model import Target
 from draftsmith.target.packed_attention import packing
+from draftsmith.target.shortcuts import may_pack
 from draftsmith.target.teacher import states_agree
 from draftsmith.token_tree import TokenTree, lay_out
 
@@ -90,8 +91,7 @@ class Prefill:
 
     def _packing_is_exact(self) -> bool:
         """A branch must not depend on any row off its path, and must match itself run alone."""
-        # Chunked attention would be run as a sliding window, and no short probe could tell them apart.
-        if getattr(self.target.info.config, "attention_chunk_size", None):
+        if not may_pack(self.target.info, self.target.decoder):
             return False
         first, other, branch = np.split(self._probe_tokens(19), [5, 10])
         # The rows are a document, a trunk that ends with it, and the last rows of a branch off the trunk.

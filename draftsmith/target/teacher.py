@@ -11,7 +11,14 @@ from torch import Tensor
 from draftsmith.errors import UserError
 from draftsmith.target.info import TargetInfo
 
-SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+SCALE_KEYS = (
+    "logit_scale",
+    "logits_scaling",
+    "lm_head_multiplier",
+    "output_multiplier",
+    "logits_mup_width_multiplier",
+)
+NEVER = -1e4  # a logit that float16 holds
 
 
 @dataclass(frozen=True)
@@ -35,19 +42,31 @@ class Teacher:
 def fit_teacher(info: TargetInfo, model: Any, final: Tensor, own_logits: Tensor) -> Teacher:
     """The teacher that turns these final states into the logits that the model itself made of them."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    softcap = getattr(info.config, "final_logit_softcapping", None)
+    softcap, tokens = info.setting("final_logit_softcapping"), own_logits.shape[-1]
     plain = Teacher(embedding.weight.data, head.weight.data, getattr(head, "bias", None), softcap=softcap)
     # Families differ in whether they multiply or divide by their factor.
-    factors = [value for key in SCALE_KEYS if (value := getattr(info.config, key, None))]
+    factors = [value for key in SCALE_KEYS if (value := info.setting(key))]
     teachers = [replace(plain, scale=scale) for scale in (1.0, *factors, *(1 / f for f in factors))]
-    if final.shape[-1] == plain.head.shape[1] and own_logits.shape[-1] == len(plain.head):
-        teacher = min(teachers, key=lambda t: float((t.logits(final).float() - own_logits).norm()))
-        if states_agree(teacher.logits(final), own_logits, info.dtype):
-            return teacher
+    if final.shape[-1] == plain.head.shape[1] and tokens <= len(plain.head):
+        teacher = min(
+            teachers, key=lambda t: float((t.logits(final)[..., :tokens] - own_logits.float()).norm())
+        )
+        if states_agree(teacher.logits(final)[..., :tokens], own_logits, info.dtype):
+            return teacher if tokens >= info.vocab_size else _padded(teacher, tokens, info.vocab_size)
     raise UserError(
         f"The logits of '{info.name}' cannot be rebuilt from its final hidden states and head, so a draft "
         "would learn from a wrong teacher. If it overflows in float16, set target.dtype=bfloat16; "
         "otherwise this architecture is not supported."
+    )
+
+
+def _padded(teacher: Teacher, tokens: int, vocab_size: int) -> Teacher:
+    """For a model that gives no logits for the spare rows of its vocabulary. A draft has those rows."""
+    missing = vocab_size - len(teacher.head)
+    bias = teacher.head.new_full([vocab_size], NEVER)
+    bias[:tokens] = 0 if teacher.bias is None else teacher.bias[:tokens]
+    return replace(
+        teacher, head=F.pad(teacher.head, (0, 0, 0, missing)) if missing else teacher.head, bias=bias
     )
 
 

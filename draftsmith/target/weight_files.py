@@ -138,10 +138,12 @@ class WeightFiles:
         with self.reading(entry):
             return dict.fromkeys(safe_open(self.fetch(entry), "pt").keys(), entry)
 
+    def unnumbered(self) -> list[str]:
+        """Tensors' names outside numbered modules, since extra prediction layers may hold copies of them."""
+        return [name for name in self.shard_of if not re.search(r"\.\d+\.|^mtp\.", name)]
+
     def matches(self, suffix: str) -> list[str]:
-        """Tensors' names that end so, except in numbered modules: extra prediction layers may hold copies."""
-        names = (name for name in self.shard_of if f".{name}".endswith(f".{suffix}"))
-        return [name for name in names if not re.search(r"\.\d+\.|^mtp\.", name)]
+        return [name for name in self.unnumbered() if f".{name}".endswith(f".{suffix}")]
 
     def find(self, suffix: str) -> str:
         if not (names := self.matches(suffix)):

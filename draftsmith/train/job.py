@@ -18,6 +18,7 @@ from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import KernelChoice
 from draftsmith.recipe.schema import Recipe
 from draftsmith.run_directory import RunDirectory
+from draftsmith.target.embedding_and_head import check_head
 from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
 from draftsmith.train.checkpoints import TARGET_KEY
@@ -97,10 +98,9 @@ def describe(recipe: Recipe) -> Job:
     config = resolve_config(section, target, load_tokenizer(recipe.target), loaded.config if loaded else None)
     if loaded:
         check_warm_start(loaded.config, config)
-    elif isinstance(config, ShippedConfig):
+    _check_target(recipe, config, target)
+    if not loaded and isinstance(config, ShippedConfig):
         loaded = formats.read_targets_own(config, target)
-    if not recipe.engine.urls:  # given engines may be newer than what is known of them here
-        advice.check_capture(recipe.engine.backend, config, target)
     advice.warn_of_serving_problems(config, target)
     if not loaded:
         advice.suggest_keys(recipe.engine.backend, config, target)
@@ -119,7 +119,15 @@ def describe_shapes(recipe: Recipe) -> Job:
     elif "mask_token_id" in config_class(section.algorithm).defaults.options:
         section = section.model_copy(update={"mask_token_id": section.mask_token_id or 0})
     config = resolve_config(section, target, None, loaded)
+    _check_target(recipe, config, target, will_load=False)
     return Job(_resolved(recipe, config), target, config, None)
+
+
+def _check_target(recipe: Recipe, config: DraftConfig, target: TargetInfo, will_load: bool = True) -> None:
+    advice.check_streams(target)
+    check_head(recipe.target, target)
+    if not recipe.engine.urls:  # given engines may be newer than what is known of them here
+        advice.check_capture(recipe.engine.backend, config, target, will_load)
 
 
 def _resolved(recipe: Recipe, config: DraftConfig) -> Recipe:

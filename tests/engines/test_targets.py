@@ -26,6 +26,7 @@ SGLANG_TABLES = (
 VLLM_WRAPPERS = {
     "Exaone4_5_ForConditionalGeneration": "Exaone4ForCausalLM",
     "Qwen4ExpForConditionalGeneration": "Qwen4ExpForCausalLM",
+    "Qwen4MoeForConditionalGeneration": "Qwen4ExpForCausalLM",
 }
 SGLANG_WRAPPERS = {"KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM"}
 # Its hook takes only a list that ends with the state after the last layer, which no draft of ours reads.
@@ -101,3 +102,7 @@ def test_the_version_of_a_real_environment_is_read(engine):
     check_engine_version(python, engine, ENGINES[engine].min_capture_version, "Capture")
     with pytest.raises(UserError, match=f"has {ENGINES[engine].checked_version}"):
         check_engine_version(python, engine, "99", "Capture")
+
+
+def test_samples_have_the_ids_of_mistrals_own_tokenizer(run_in, tmp_path):
+    run_in("vllm", "mistral_ids.py", tmp_path)

@@ -70,7 +70,7 @@ def tap_another_layer(shift):
 
     def shifted(self, target, section, spec, compile_):
         start(self, target, section, spec, compile_)
-        self.tapped[1] = self.layers[spec.aux_layers[1] + shift]
+        self.tapped[1] += shift
 
     stage.Stage.__init__ = shifted
 

@@ -42,15 +42,22 @@ class SGLang(ServingEngine):
             return method == "DSPARK"
         return False if architecture in targets.NO_HOOK else None
 
+    def drafts_for(self, architecture: str) -> bool:
+        return architecture not in targets.NO_HOOK
+
     def can_capture(self, architecture: str, method: str | None) -> bool:
         is_wrong = architecture in targets.DFLASH_ONE_LAYER_EARLY | targets.WITHOUT_RESIDUAL
-        return not is_wrong and super().can_capture(architecture, method or DEFAULT_HOOK)
+        method = method or DEFAULT_HOOK
+        is_wrong |= method == "EAGLE3" and architecture in targets.EAGLE3_WITH_ALL_STREAMS
+        return not is_wrong and super().can_capture(architecture, method)
 
     def unsupported(self, config: DraftConfig, serving: Serving, architecture: str) -> Iterator[str]:
         if config.own_embedding and config.hidden_size == config.target_hidden_size:
             yield "an embedding other than the target's"
         if architecture in targets.WITHOUT_RESIDUAL:
             yield "a draft on this target, whose hidden states it takes without their residual"
+        if serving.method == "EAGLE3" and architecture in targets.EAGLE3_WITH_ALL_STREAMS:
+            yield f"{config.title} on this target, whose residual streams it hands over side by side"
         needs_layer_two = serving.method == "EAGLE3" and architecture in targets.EAGLE3_FROM_BOUNDARY_TWO
         if needs_layer_two and config.aux_layers[0] != 2:
             yield f"{config.title} on this target unless the first of draft.aux_layers is 2"

@@ -50,3 +50,5 @@ EAGLE3_FROM_BOUNDARY_TWO = architectures(
 DFLASH_ONE_LAYER_EARLY = architectures(causal="MuseGlimmer", multimodal="MuseGlimmer")
 # Their hook takes a layer's MLP output before the residual is added to it.
 WITHOUT_RESIDUAL = architectures(causal="Gemma3", multimodal="Gemma3")
+# Only their DFlash hook takes the mean of the residual streams.
+EAGLE3_WITH_ALL_STREAMS = architectures(multimodal="Glm5Next")

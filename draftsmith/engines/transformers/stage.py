@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,9 +13,9 @@ from transformers.distributed import DistributedConfig, mixin
 from draftsmith.errors import UserError
 from draftsmith.ops.device import default_device, take_rows
 from draftsmith.recipe.schema import EngineSection, TargetSection
+from draftsmith.target.aux_states import layer_input, tapping
 from draftsmith.target.info import CaptureSpec, TargetInfo, find_decoder
 from draftsmith.target.model import Target, load_model
-from draftsmith.target.packed_attention import MASKED
 from draftsmith.target.prefill import Prefill
 from draftsmith.token_tree import TokenTree, lay_out
 from draftsmith.transport.writer import RecordWriter, Ticket, first_wanted_row
@@ -39,8 +38,7 @@ class _Part(Target):
             table = torch.randn(64, info.hidden_size, generator=torch.Generator().manual_seed(0))
             model.set_input_embeddings(_StandInEmbedding.from_pretrained(table.to(self.device, info.dtype)))
         self.decoder, self.layers = find_decoder(model, info)
-        if self.decoder.is_backend_compatible():
-            self.decoder.config._attn_implementation = MASKED
+        self.choose_attention()
 
 
 class Stage:
@@ -62,7 +60,7 @@ class Stage:
         own = [index for index, layer in enumerate(layers) if not isinstance(layer, nn.Identity)]
         self.layers = [layers[index] for index in own]
         self.first_slot = self.layout.first_slot(own[0])
-        self.tapped = [layers[boundary] for boundary in spec.aux_layers if boundary in own]
+        self.tapped = [boundary - own[0] for boundary in spec.aux_layers if boundary in own]
         self.prefill = Prefill(self.part, compile_)
         can_pack = torch.tensor(int(self.prefill.can_pack), device=self.part.device)
         dist.all_reduce(can_pack, dist.ReduceOp.MIN)
@@ -83,12 +81,12 @@ class Stage:
 
     def _run(self, tree: TokenTree, write: Callable[[int, Tensor], None]) -> Tensor:
         def receive(layer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-            states = torch.empty_like(args[0] if args else kwargs["hidden_states"])
+            states = torch.empty_like(layer_input(args, kwargs))
             dist.recv(states, self.rank - self.stride)
             return ((states, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": states})
 
-        def tap(local: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
-            write(self.first_slot + local, (args[0] if args else kwargs["hidden_states"])[0, :, None])
+        def tap(local: int, states: Tensor) -> None:
+            write(self.first_slot + local, states[0, :, None])
 
         def send(layer: nn.Module, args: tuple, output: Tensor) -> None:
             dist.send(output.contiguous(), self.rank + self.stride)
@@ -96,8 +94,7 @@ class Stage:
         with ExitStack() as hooks:
             if not self.is_first:
                 hooks.enter_context(self.layers[0].register_forward_pre_hook(receive, with_kwargs=True))
-            for local, layer in enumerate(self.tapped):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(tap, local), with_kwargs=True))
+            hooks.enter_context(tapping(self.layers, self.tapped, tap))
             if not self.is_last:
                 hooks.enter_context(self.layers[-1].register_forward_hook(send))
             final = self.prefill.final_states(tree)

@@ -41,6 +41,12 @@ class Vllm(ServingEngine):
             return True
         return False if architecture in targets.WITHOUT_INTERFACE else None
 
+    def drafts_for(self, architecture: str) -> bool:
+        return architecture not in targets.WITHOUT_INTERFACE
+
+    def can_capture(self, architecture: str, method: str | None) -> bool:
+        return architecture not in targets.WITHOUT_FINAL_STATE and super().can_capture(architecture, method)
+
     def check_capture(self, section: EngineSection) -> None:
         super().check_capture(section)
         if os.environ.get("VLLM_API_KEY"):

@@ -15,7 +15,7 @@ WITH_INTERFACE = architectures(
     multimodal="""
         Aria CohereCompass Emu3 Gemma4 Gemma4Unified Glm5Next GraniteDocling HunYuanVL Inkling2 Inkling2Loop
         KimiK25 KimiK3 Llama4 Llava MiniCPMOcr MiniMaxM3Sparse Mistral3 MuseGlimmer MuseSpark Qwen2_5_VL
-        Qwen3OmniMoeThinker Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe Qwen4Moe
+        Qwen3OmniMoeThinker Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe
     """,
     other="NemotronH_Omni_Reasoning_V3",
 )
@@ -26,9 +26,14 @@ WITHOUT_INTERFACE = architectures(
         HyperCLOVAX Inkling InternLM2 Lfm2 Lfm2Moe LongcatFlash Mamba2 Mixtral Nemotron OPT OlmoHybrid
         Qwen4Exp Step3p5 Zamba2 Zaya
     """,
-    # The first two wrappers inherit the interface, but their language models lack it.
+    # The first three wrappers inherit the interface, but their language models lack it.
     multimodal="""
-        Exaone4_5_ Qwen4Exp Gemma3 Gemma3n Glm4v Glm4vMoe Inkling Lfm2Vl MossTranscribeDiarize Qwen2VL
+        Exaone4_5_ Qwen4Exp Qwen4Moe Gemma3 Gemma3n Glm4v Glm4vMoe Inkling Lfm2Vl MossTranscribeDiarize
+        Qwen2VL
     """,
     other="GPT2LMHeadModel",
 )
+
+# Capture takes the state after the last layer as one more aux layer. Their final norm reads a learnt mix of
+# several states, which that is not.
+WITHOUT_FINAL_STATE = architectures(causal="DeepseekV4", multimodal="Inkling2 Inkling2Loop")
