@@ -205,9 +205,8 @@ class EmptyTarget:
                 if seen[kind] > 2:  # two, for sliding and full attention
                     layer.forward = lambda *_, **__: latest["output"]
                 stack.enter_context(layer.register_forward_hook(lambda *call: latest.update(output=call[2])))
-            if not is_packed:  # it runs each sample alone, with transformers' attention
-                rows = int(tree.lengths.max())
-            else:
+            rows = int(tree.lengths.max())  # unless packed, each sample runs alone
+            if is_packed:
                 rows, backend = len(tree.tokens), Rehearsal(as_gpu=self.is_gpu, ledger=ledger)
                 stack.enter_context(packing(decoder.config, tree, META, backend))
             tokens = torch.empty(1, rows, dtype=torch.long, device=META)
