@@ -18,7 +18,8 @@ def convert(*arguments):
 
 
 def decode(target, folder, name, draft, jobs):
-    convert(draft["folder"], "--target-model-dir", target, "--outfile", folder / f"{name}.gguf")
+    flags = ["--mtp"] if draft["type"] == "draft-mtp" else ["--target-model-dir", target]
+    convert(draft["folder"], *flags, "--outfile", folder / f"{name}.gguf")
     params = xlc.CommonParams()
     params.hostnames, params.offline, params.n_ctx, params.n_parallel = ["127.0.0.1"], True, 512, 1
     params.model.path = str(folder / "target.gguf")
@@ -36,19 +37,24 @@ def decode(target, folder, name, draft, jobs):
     (folder / f"{name}.json").write_text(json.dumps(replies))
 
 
+def spawn(function, *arguments):
+    """llama.cpp aborts the process on some drafts, and its converter keeps its flags in its classes."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    child.start()
+    child.join()
+
+
 if __name__ == "__main__":
     source, target, folder = map(Path, sys.argv[1:])
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from conversion.qwen import Qwen3_5TextModel
 
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"  # it knows published tokenizers by their hashes
-    convert(target, "--outfile", folder / "target.gguf")
+    Qwen3_5TextModel._SHARED_INPUT_MERGES = ()  # the binding is too old for tensors that are joined so
     jobs = json.loads((folder / "jobs.json").read_text())
+    has_head = any(draft["type"] == "draft-mtp" for draft in jobs["drafts"].values())
+    spawn(convert, target, *["--no-mtp"] * has_head, "--outfile", folder / "target.gguf")
     for name, draft in jobs["drafts"].items():
-        # llama.cpp aborts the process on some drafts.
-        child = multiprocessing.get_context("fork").Process(
-            target=decode, args=(target, folder, name, draft, jobs)
-        )
-        child.start()
-        child.join()
+        spawn(decode, target, folder, name, draft, jobs)

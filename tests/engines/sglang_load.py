@@ -33,7 +33,13 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 def start(target, folder):
     """As a server without a draft, since SGLang's start-up checks refuse drafts on this device."""
-    server = ServerArgs(model_path=target, device="cpu", attention_backend="torch_native", dtype="float32")
+    server = ServerArgs(
+        model_path=target,
+        device="cpu",
+        attention_backend="torch_native",
+        dtype="float32",
+        disable_radix_cache=True,
+    )
     publish(server, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     init_distributed_environment(1, 0, (folder / "rendezvous").as_uri(), 0, "gloo")
     initialize_model_parallel()
@@ -59,7 +65,7 @@ def captured_layers(server, algorithm):
     return list(target.model.layers_to_capture)
 
 
-def load(server, options):
+def load_model(server, options):
     config = ModelConfig.from_server_args(
         server, model_path=options.speculative_draft_model_path, is_draft_model=True
     )
@@ -67,6 +73,11 @@ def load(server, options):
     for parameter in model.parameters():
         parameter.data.fill_(torch.nan)  # what is still NaN afterwards was not loaded
     model.load_weights(DefaultModelLoader(LoadConfig())._get_all_weights(config, model))
+    return model
+
+
+def load(server, options):
+    model = load_model(server, options)
     attentions = [layer.self_attn for layer in getattr(model, "model", model).layers]
     rotary = attentions[0].rotary_emb
     return {

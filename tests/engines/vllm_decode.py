@@ -12,8 +12,10 @@ import gc
 import json
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 os.environ.update(
@@ -26,9 +28,17 @@ os.environ.update(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from target_classes import MediaLibraries
 from transformers import AutoConfig
 from triton.runtime.interpreter import interpreter_builder
 from vllm import LLM, ModelRegistry, SamplingParams, _custom_ops
+
+MTP_CLASSES = {
+    "Qwen3_5ForConditionalGeneration": "Qwen3_5MTP",
+    "Qwen3_5MoeForCausalLM": "Qwen3_5MoeMTP",
+    "Qwen3NextForCausalLM": "Qwen3NextMTP",
+    "Glm4MoeForCausalLM": "Glm4MoeMTPModel",
+}
 
 
 def speculative_config(draft):
@@ -47,7 +57,8 @@ def speculative_config(draft):
 def import_model_class(model):
     """vLLM would otherwise start a new interpreter to inspect the class, at many seconds each."""
     for name in AutoConfig.from_pretrained(model).architectures:
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        for each in filter(None, [name, MTP_CLASSES.get(name)]):
+            ModelRegistry.register_model(each, ModelRegistry.models[each].load_model_cls())
 
 
 def mend_grouped_norm():
@@ -67,12 +78,13 @@ def mend_grouped_norm():
     _custom_ops.rms_norm = rms_norm
 
 
-def decode(options, prompts, draft):
+def decode(options, prompts, target, draft):
     engine = LLM(
-        options.target,
+        target,
         speculative_config=None if draft == "none" else speculative_config(draft),
         dtype="float32",
         enforce_eager=True,
+        language_model_only=True,
         distributed_executor_backend="uni",
         max_model_len=max(map(len, prompts)) + options.max_tokens + 64,
         max_num_seqs=min(len(prompts), 64),
@@ -99,7 +111,7 @@ def decode(options, prompts, draft):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("drafts", nargs="+")
-    parser.add_argument("--target", required=True)
+    parser.add_argument("--target", action="append", required=True, help="once, or once for each draft")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--max-tokens", type=int, default=64)
@@ -107,17 +119,18 @@ def main():
     parser.add_argument("--cache-mib", type=int, default=1024)
     options = parser.parse_args()
     prompts = json.loads(options.prompts.read_text())
-    for model in {options.target, *options.drafts} - {"none"}:
+    sys.meta_path.append(MediaLibraries())
+    for model in {*options.target, *options.drafts} - {"none"}:
         import_model_class(model)
     mend_grouped_norm()
     # Two costs that change no result: debugging checks on every integer sum, and scans of the imports.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     gc.freeze()
     results = {}
-    for draft in options.drafts:
+    for target, draft in zip(cycle(options.target), options.drafts):
         # An engine leaves global state behind, so each gets a process. Forking saves the imports.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            results[draft] = pool.submit(decode, options, prompts, draft).result()
+            results[draft] = pool.submit(decode, options, prompts, target, draft).result()
         options.out.write_text(json.dumps(results))
 
 
