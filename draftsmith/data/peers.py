@@ -185,6 +185,4 @@ def find_peer_cache(recipe: Recipe) -> PeerCache | None:
         raise UserError(f"{folder} holds no hidden states.")
     if len(recipe.data.train) > 1 or recipe.data.validation or recipe.data.regenerate:
         raise UserError(f"{folder} brings its own tokens. Give no other source, and no data.regenerate.")
-    if not (cache.aux_layers or recipe.draft.aux_layers or recipe.draft.init_from):
-        raise UserError(f"{folder} does not record which layers it holds. Give them as draft.aux_layers.")
     return cache

@@ -5,6 +5,7 @@ from typing import Any
 
 from draftsmith import formats
 from draftsmith.data.corpus import Corpus
+from draftsmith.data.peers import find_peer_cache
 from draftsmith.data.schedule import Schedule
 from draftsmith.data.template import load_tokenizer
 from draftsmith.engines import advice
@@ -128,6 +129,11 @@ def _check_target(recipe: Recipe, config: DraftConfig, target: TargetInfo, will_
     check_head(recipe.target, target)
     if not recipe.engine.urls:  # given engines may be newer than what is known of them here
         advice.check_capture(recipe.engine.backend, config, target, will_load)
+    has_usual_layers = config.aux_layers and not (recipe.draft.aux_layers or recipe.draft.init_from)
+    if has_usual_layers and (peer := find_peer_cache(recipe)) and not peer.aux_layers:
+        raise UserError(
+            f"{peer.folder} does not record which layers it holds. Give them as draft.aux_layers."
+        )
 
 
 def _resolved(recipe: Recipe, config: DraftConfig) -> Recipe:

@@ -12,7 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.corpus import prepare
 from draftsmith.errors import UserError
+from draftsmith.features.backends import open_source
+from draftsmith.features.final_only import FinalOnlySource
 from draftsmith.run.pipeline import train
+from draftsmith.target.info import CaptureSpec, read_target
 from tests.features.helpers import assert_features, losses_of, opened, reference_states, scattered
 from tests.runs import recipe_with
 
@@ -136,6 +139,16 @@ def test_training_from_one_gives_the_losses_of_the_target_on_its_tokens(
     assert losses_of(recipe_file, "cached", *reading(peer)) == pytest.approx(
         losses_of(recipe_file, "local"), rel=tolerance
     )
+
+
+def test_a_draft_that_reads_the_final_state_needs_no_aux_layers(samples, recipe_file, peer):
+    write_speculators(peer, samples)
+    recipe = recipe_with(recipe_file, *reading(peer), "draft.aux_layers=null")
+    corpus, spec = prepare(recipe), CaptureSpec(read_target(recipe.target), ())
+    request = scattered(corpus.pack([6, 0, 3, 2]))
+    with open_source(recipe, spec, corpus, torch.device("cpu"), False) as source:
+        features = FinalOnlySource(source).request(request)()
+    assert_features(features, request, reference_states(recipe, request.pack, []).expand(-1, 2, -1))
 
 
 def test_a_cache_without_final_states_serves_hard_labels_only(samples, recipe_file, peer):

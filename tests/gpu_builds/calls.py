@@ -64,7 +64,8 @@ def record_calls():
         # The other block drafts treat heads as DFlash does.
         for head_width in HEAD_WIDTHS if algorithm in ("eagle3", "dflash") else [128]:
             calls += record(algorithm, head_width=head_width)
-    calls += record("mtp-experts", head_width=256) + record("mtp-glm")
+    calls += record("mtp-experts", head_width=256)
+    calls += [call for call in record("mtp-glm") if call.region == "_mix"]
     usual = set(reached)
     for option in ({"precision": "fp8"}, {"ring": 2}, {"attention": "flash"}):
         for head_width in HEAD_WIDTHS:

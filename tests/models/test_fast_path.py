@@ -98,7 +98,7 @@ def test_training_logits_equal_those_of_decoding_step_by_step(variant):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("variant", ["eagle3-pruned", "dflash-sliding", "dspark", "dflash2"])
+@pytest.mark.parametrize("variant", ["eagle3-pruned", "dflash-sliding", "dspark", "dflash2", "mtp-experts"])
 def test_compiled_regions_match_and_stop_compiling(variant, device, monkeypatch):
     if device == "cpu":  # trace as on a GPU, without generating code
         compile_ = torch.compile

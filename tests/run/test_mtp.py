@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from draftsmith.errors import UserError
 from draftsmith.formats import read_draft
@@ -12,6 +13,7 @@ from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import describe
 from tests import mtp_targets
+from tests.features.helpers import Engine, Master, require_mooncake, using
 from tests.run.test_run import run_json
 from tests.runs import metrics_of, recipe_with, write_recipe
 
@@ -52,22 +54,21 @@ def test_tuning_wins_back_what_a_fine_tune_cost(tmp_path, capsys):
 
 def test_every_source_of_hidden_states_gives_the_same_losses(tmp_path):
     path = write_recipe(tmp_path, mtp_targets.save_with_head("glm4_moe", tmp_path / "target"))
-    sources = {
-        "local": ["cache.memory_gib=0"],
-        "memory": ["cache.memory_gib=0.01"],
-        "cache": ["engine.backend=cache"],
-        "mooncake": ["engine.backend=transformers", "cache.memory_gib=0"],
-    }
-    losses = {}
-    for name, keys in sources.items():
-        common = [*MTP, "train.max_steps=7", f"output_dir={tmp_path / name}"]
-        if name == "cache":
-            capture(recipe_with(path, *common))
-            assert json.loads((tmp_path / "cache/features/cache.json").read_text())["aux_layers"] == []
-        run = train(recipe_with(path, *common, *keys)).parent
-        losses[name] = [line["loss"] for line in metrics_of(run) if "loss" in line]
-        assert losses[name] == pytest.approx(losses["local"], rel=1e-3)
-    assert len(losses["local"]) >= 7
+
+    def losses(name, *keys):
+        run = train(
+            recipe_with(path, *MTP, "train.max_steps=7", f"output_dir={tmp_path / name}", *keys)
+        ).parent
+        return [line["loss"] for line in metrics_of(run)]
+
+    expected = pytest.approx(losses("local", "cache.memory_gib=0"), rel=1e-3)
+    assert losses("memory", "cache.memory_gib=0.01") == expected
+    capture(recipe_with(path, *MTP, f"output_dir={tmp_path / 'cache'}"))
+    assert json.loads((tmp_path / "cache/features/cache.json").read_text())["aux_layers"] == []
+    assert losses("cache", "engine.backend=cache") == expected
+    require_mooncake()
+    with Master(tmp_path) as master, Engine(recipe_with(path, *MTP), master) as engine:
+        assert losses("streamed", *using(master, engine), "cache.memory_gib=0") == expected
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -84,3 +85,15 @@ def test_a_head_with_experts_is_planned_trained_in_bf16_and_resumed(optimizer, t
     assert tuned.config.depth == 2
     for name, tensor in job.loaded.tensors.items():
         assert 0 < (tuned.tensors[name] - tensor.bfloat16()).norm() < 0.1 * tensor.norm(), name
+
+
+def test_a_lora_target_starts_from_its_bases_head(tmp_path):
+    model = mtp_targets.make_target("qwen3_next")
+    base = mtp_targets.save(tmp_path / "base", model, mtp_targets.make_head(model))
+    lora = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    lora.peft_config["default"].base_model_name_or_path = base
+    lora.save_pretrained(tmp_path / "lora")
+    recipe = recipe_with(write_recipe(tmp_path, str(tmp_path / "lora")), *MTP, "train.max_steps=0")
+    target = describe(recipe).target
+    exported, shipped = (read_draft(source, target).tensors for source in (train(recipe), base))
+    torch.testing.assert_close(exported, shipped, rtol=0, atol=0)

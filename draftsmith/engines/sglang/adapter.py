@@ -15,6 +15,7 @@ from draftsmith.target.info import CaptureSpec
 from draftsmith.transport.writer import Ticket
 
 DEFAULT_HOOK = "EAGLE3"  # captures for a draft that SGLang does not serve
+NEEDS_NO_HOOK = "NEXTN"  # it reads only the final state
 DEFAULT_VARIABLES = {
     "SGLANG_HOST_IP": "127.0.0.1",  # otherwise it finds its address by way of a public DNS server
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the context has spare positions, which are never run
@@ -32,7 +33,7 @@ class SGLang(ServingEngine):
     captures_in_a_pipeline = False
 
     def hands_over_states(self, architecture: str, method: str | None) -> bool | None:
-        if architecture in targets.EVERY_HOOK:
+        if architecture in targets.EVERY_HOOK or method == NEEDS_NO_HOOK:
             return True
         if architecture in targets.EAGLE3_HOOK:
             return method == "EAGLE3"

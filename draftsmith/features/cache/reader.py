@@ -111,15 +111,17 @@ class PeerSource(_Prefetching):
         self.cache, self.numbers = cache, corpus.row_numbers
         self.norm, self.dtype = shared.norm, spec.target.dtype
         first, layers = cache.read(int(self.numbers[0]) - 1), list(spec.aux_layers)
-        if cache.aux_layers not in (None, layers):
+        if layers and cache.aux_layers not in (None, layers):
             raise UserError(
                 f"{cache.folder} holds other layers than {layers}. Set draft.aux_layers={cache.aux_layers}."
             )
-        if first.aux.shape[1] != len(layers) * spec.target.hidden_size:
+        if layers and first.aux.shape[1] != len(layers) * spec.target.hidden_size:
             raise UserError(
                 f"{first.place} has {first.aux.shape[1]} values a token, not {count(len(layers), 'layer')} "
                 f"of {spec.target.hidden_size}. Set target.model and draft.aux_layers as for the capture."
             )
+        if not layers and first.final is None:
+            raise UserError(f"{first.place} lacks the final states, which this draft reads. Capture again.")
         if needs_final and first.final is None:
             raise UserError(
                 f"{first.place} lacks 'target_last_hidden_states', which this loss needs. Capture again, or "

@@ -74,7 +74,7 @@ class Mtp(Draft):
         return Context([append_keys(past, 0, heads, ranges)], [states])
 
     def hidden(self, context: Context, ranges: QueryRanges, tokens: Tensor, row_of: Tensor) -> Tensor:
-        shares = self._token_share(tokens) if self.config.depth > 1 else tokens
+        shares = self._token_share(tokens)
         steps = self._unroll(context, ranges, lambda step: shares.index_select(0, row_of[:, step]))
         return torch.stack(list(steps), dim=1)
 
