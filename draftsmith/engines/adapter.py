@@ -103,7 +103,7 @@ class ServingEngine(Engine, Runtime):
 
     @abstractmethod
     def drafts_for(self, architecture: str) -> bool:
-        """False only if it is known to hand this target's hidden states to no kind of draft."""
+        """Whether it is known to hand this target's hidden states to some kind of draft."""
 
     def can_capture(self, architecture: str, method: str | None) -> bool:
         return self.hands_over_states(architecture, method) is not False

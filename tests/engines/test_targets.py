@@ -29,6 +29,10 @@ VLLM_WRAPPERS = {
     "Qwen4MoeForConditionalGeneration": "Qwen4ExpForCausalLM",
 }
 SGLANG_WRAPPERS = {"KimiK25ForConditionalGeneration": "DeepseekV3ForCausalLM"}
+# It gives these another name as it reads their configs.
+SGLANG_WRAPPERS |= dict.fromkeys(
+    ["Qwen4ForConditionalGeneration", "Qwen4MoeForConditionalGeneration"], "Qwen4ExpForConditionalGeneration"
+)
 # Its hook takes only a list that ends with the state after the last layer, which no draft of ours reads.
 INKLING2 = ("Inkling2ForConditionalGeneration", "Inkling2LoopForConditionalGeneration")
 

@@ -51,7 +51,7 @@ PUBLISHED_AS = {"kimi_k25": "KimiK25ForConditionalGeneration"}
 # A classifier, which transformers also lists under Gemma 3's class.
 NOT_LANGUAGE_MODELS = {"shieldgemma2"}
 # People ask for these, though no engine drafts for them.
-ALSO = ("gemma3n_text", "qwen4_moe", "qwen4_text")
+ALSO = ("gemma3n_text", "qwen4_text")
 CLOSE = {"atol": 2e-3, "rtol": 2e-3}
 
 

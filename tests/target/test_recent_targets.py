@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from draftsmith.engines.advice import check_streams
 from draftsmith.errors import UserError
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.recipe.schema import Recipe, TargetSection
@@ -42,6 +43,7 @@ def test_a_target_goes_through_every_command_as_transformers_runs_it(model_type,
     ("model_type", "message"),
     [
         ("gemma3n_text", "4 residual streams of Gemma3nForCausalLM"),
+        ("qwen4_text", "4 residual streams of Qwen4ForCausalLM"),
         ("modernbert-decoder", "head of ModernBertDecoderForCausalLM"),
     ],
 )
@@ -83,9 +85,11 @@ def test_streams_on_their_own_axis_are_averaged(tmp_path):
     torch.testing.assert_close(target.run(TOKENS, [2])[0], sum(streams.unbind(2)) / 4)
 
 
-def test_qwen4_gives_what_its_attention_reads(tmp_path):
-    save_shrunk("qwen4_exp", tmp_path)
+@pytest.mark.parametrize("model_type", ["qwen4", "qwen4_moe", "qwen4_exp"])
+def test_qwen4_gives_what_its_attention_reads(model_type, tmp_path):
+    save_shrunk(model_type, tmp_path)
     target = load_target(TargetSection(model=str(tmp_path)), "cpu")
+    check_streams(target.info)
     attentions = [getattr(layer, "self_attn", None) or layer.linear_attn for layer in target.layers[1:3]]
     expected = torch.cat(inputs_of(attentions, target.model), -1)
     torch.testing.assert_close(target.run(TOKENS, [1, 2], with_final=False)[0], expected)

@@ -44,7 +44,7 @@ class SGLang(ServingEngine):
         return False if architecture in targets.NO_HOOK else None
 
     def drafts_for(self, architecture: str) -> bool:
-        return architecture not in targets.NO_HOOK
+        return any(self.hands_over_states(architecture, method) for method in ("EAGLE3", "DSPARK"))
 
     def can_capture(self, architecture: str, method: str | None) -> bool:
         is_wrong = architecture in targets.DFLASH_ONE_LAYER_EARLY | targets.WITHOUT_RESIDUAL

@@ -9,7 +9,8 @@ EVERY_HOOK = architectures(
         Mellum Ministral3 Mistral Phi3 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe
     """,
     multimodal="""
-        Gemma4 Gemma4Unified Glm5Next KimiK25 MiniMaxM3Sparse Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe Qwen4Exp
+        Gemma4 Gemma4Unified Glm5Next KimiK25 MiniMaxM3Sparse Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe Qwen4
+        Qwen4Exp Qwen4Moe
     """,
 )
 EAGLE3_HOOK = architectures(
@@ -36,7 +37,7 @@ NO_HOOK = architectures(
     """,
     multimodal="""
         Aria CohereCompass Emu3 Exaone4_5_ Gemma3n Glm4v Glm4vMoe GraniteDocling HunYuanVL Inkling2
-        Inkling2Loop Llava MiniCPMOcr Mistral3 Qwen2VL Qwen3OmniMoeThinker Qwen4Moe
+        Inkling2Loop Llava MiniCPMOcr Mistral3 Qwen2VL Qwen3OmniMoeThinker
     """,
     other="GPT2LMHeadModel",
 )

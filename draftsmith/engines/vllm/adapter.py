@@ -42,7 +42,7 @@ class Vllm(ServingEngine):
         return False if architecture in targets.WITHOUT_INTERFACE else None
 
     def drafts_for(self, architecture: str) -> bool:
-        return architecture not in targets.WITHOUT_INTERFACE
+        return architecture in targets.WITH_INTERFACE
 
     def can_capture(self, architecture: str, method: str | None) -> bool:
         return architecture not in targets.WITHOUT_FINAL_STATE and super().can_capture(architecture, method)
