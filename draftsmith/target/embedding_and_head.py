@@ -112,10 +112,10 @@ def own_logits(info: TargetInfo, model: Any, device: torch.device | str) -> tupl
 def check_head(section: TargetSection, info: TargetInfo) -> None:
     """Refuse a head that is more than one matrix, or a model with no stack of layers. It reads no weights."""
     model = empty_model(section, dtype=info.dtype)
-    find_decoder(model, info)
-    head, others = model.get_output_embeddings(), []
+    # A model that calls its decoder directly passes the stand-in by, and runs its layers.
+    usual, others = {model.get_output_embeddings(), *find_decoder(model, info)[0].modules()}, []
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and module is not head:
+        if isinstance(module, nn.Linear) and module not in usual:
             module.register_forward_pre_hook(lambda *_, name=name: others.append(name))
     with suppress(Exception):  # a model's own code may need real values, and is then checked once loaded
         own_logits(info, model, "meta")

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrOCRConfig
 
 from draftsmith.engines.advice import check_streams
 from draftsmith.errors import UserError
 from draftsmith.plan.target import EmptyTarget
 from draftsmith.recipe.schema import Recipe, TargetSection
-from draftsmith.target.embedding_and_head import load_embedding_and_head
+from draftsmith.target.embedding_and_head import check_head, load_embedding_and_head
 from draftsmith.target.info import read_target
 from draftsmith.target.model import load_target
 from draftsmith.token_tree import lay_out
@@ -64,6 +64,12 @@ def test_an_engine_that_would_send_other_streams_is_refused(model_type, backend,
     )
     with pytest.raises(UserError, match="cannot capture"):
         start(recipe)
+
+
+def test_a_decoders_own_matrices_are_not_taken_for_part_of_the_head(tmp_path):
+    TrOCRConfig(decoder_layers=2).save_pretrained(tmp_path)
+    section = TargetSection(model=str(tmp_path))
+    check_head(section, read_target(section))
 
 
 def inputs_of(modules, model):
