@@ -26,16 +26,29 @@ def find_shipped(config_json: dict[str, Any], target: TargetInfo) -> ShippedConf
     return None
 
 
-def read_shipped(source: str, config: ShippedConfig) -> dict[str, Tensor]:
-    """By their stored names. Of a model on the Hub, only the shards that hold them are downloaded."""
-    files = WeightFiles(str(Path(source).expanduser()))
+def check_shipped(source: str, config: ShippedConfig) -> None:
+    """Refuse a folder whose weights lack the draft. It reads no tensor, and does not ask the Hub."""
+    if any((folder := Path(source).expanduser()).glob("*.safetensors")):
+        try:
+            _stored_names(WeightFiles(str(folder)), config)
+        except UserError as error:
+            raise UserError(f"Cannot start from the head of {source}. {error}") from None
+
+
+def _stored_names(files: WeightFiles, config: ShippedConfig) -> list[str]:
     names = [name for name in files.shard_of if config.holds(name)]
     if not names:
         raise UserError(
             f"It holds no {config.title} head for this target. transformers drops the head when it saves a "
             "model, so name the model that the target was fine-tuned from: as draft.init_from, to train it."
         )
-    stored = files.read_tensors(names)
+    return names
+
+
+def read_shipped(source: str, config: ShippedConfig) -> dict[str, Tensor]:
+    """By their stored names. Of a model on the Hub, only the shards that hold them are downloaded."""
+    files = WeightFiles(str(Path(source).expanduser()))
+    stored = files.read_tensors(_stored_names(files, config))
     for name, tensor in stored.items():
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise UserError(f"Its head is quantised: {name} is {tensor.dtype}. Use the original model's.")

@@ -11,6 +11,7 @@ from draftsmith.data.template import load_tokenizer
 from draftsmith.engines import advice
 from draftsmith.errors import UserError
 from draftsmith.formats import draft_files
+from draftsmith.formats.shipped import check_shipped
 from draftsmith.formats.translate import read_config
 from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.models.initialise import check_warm_start
@@ -121,6 +122,9 @@ def describe_shapes(recipe: Recipe) -> Job:
         section = section.model_copy(update={"mask_token_id": section.mask_token_id or 0})
     config = resolve_config(section, target, None, loaded)
     _check_target(recipe, config, target, will_load=False)
+    if isinstance(config, ShippedConfig):
+        base = target.adapter.base.model if target.adapter else target.name
+        check_shipped(section.init_from or base, config)
     return Job(_resolved(recipe, config), target, config, None)
 
 

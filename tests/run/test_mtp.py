@@ -11,7 +11,7 @@ from draftsmith.formats import read_draft
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
-from draftsmith.train.job import describe
+from draftsmith.train.job import describe, describe_shapes
 from tests import mtp_targets
 from tests.features.helpers import Engine, Master, require_mooncake, using
 from tests.run.test_run import run_json
@@ -85,6 +85,18 @@ def test_a_head_with_experts_is_planned_trained_in_bf16_and_resumed(optimizer, t
     assert tuned.config.depth == 2
     for name, tensor in job.loaded.tensors.items():
         assert 0 < (tuned.tensors[name] - tensor.bfloat16()).norm() < 0.1 * tensor.norm(), name
+
+
+def test_the_plan_refuses_weights_without_a_head_but_takes_a_config_alone(tmp_path):
+    base = mtp_targets.save_with_head("qwen3_next", tmp_path / "base")
+    tuned = mtp_targets.save(tmp_path / "tuned", mtp_targets.make_target("qwen3_next"))
+    path = write_recipe(tmp_path, tuned)
+    for keys in ([], [f"draft.init_from={tuned}"]):
+        with pytest.raises(UserError, match="holds no MTP head"):
+            describe_shapes(recipe_with(path, *MTP, *keys))
+    describe_shapes(recipe_with(path, *MTP, f"draft.init_from={base}"))
+    (tmp_path / "tuned/model.safetensors").unlink()
+    describe_shapes(recipe_with(path, *MTP))
 
 
 def test_a_lora_target_starts_from_its_bases_head(tmp_path):
