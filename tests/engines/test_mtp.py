@@ -147,7 +147,8 @@ def test_llama_cpp_writes_the_targets_text_and_accepts_about_what_we_measure(fam
     replies = json.loads((head.folder / "head.json").read_text())
     texts = tokenizer.batch_decode(head.greedy_text())
     assert [reply["choices"][0]["text"] for reply in replies] == texts
-    # It gives the head one more row, for the first token and a state of zeros.
+    # It gives the head one more row, for the first token and a state of zeros. For Qwen3-Next it runs the
+    # kept tokens again after a rejection, which yields a token that is not drafted.
     share = 0.2 if family == "qwen3_next" else 0.05
     assert sum(accepted_there(replies)) == pytest.approx(sum(accepted_here(head.trials)), rel=share)
 
