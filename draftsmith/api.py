@@ -1,16 +1,21 @@
 """The Python interface. No name here is that of a subpackage, which would hide it once imported."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
+from transformers import PreTrainedModel
 
 from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import EvalOptions, decode_prompt, evaluate
-from draftsmith.evaluate.loading import load_models
+from draftsmith.evaluate.loading import at_depth, load_beside, load_models
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.formats import read_draft
+from draftsmith.formats.recorded_target import recorded_target
 from draftsmith.models.draft import Draft
 from draftsmith.plan.estimate import make_plan
 from draftsmith.plan.machine import Machine
@@ -18,6 +23,7 @@ from draftsmith.recipe.schema import Recipe, TargetSection
 from draftsmith.recipe.yaml_file import section_from_options
 from draftsmith.regenerate.conversation import parse_chat
 from draftsmith.run.pipeline import train
+from draftsmith.target.borrowed import borrow_target, check_borrowable
 from draftsmith.target.info import read_target
 from draftsmith.target.model import Target
 
@@ -57,6 +63,10 @@ class Answer:
         return 1 + sum(self.accepted) / max(len(self.accepted), 1)
 
 
+class _Options(EvalOptions):
+    depth: Annotated[int, Field(ge=1, le=64)] | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class Decoder:
     """A draft beside its target. `options` are those of `draftsmith eval`, such as `temperature=0.7`."""
@@ -67,7 +77,7 @@ class Decoder:
 
     def decode(self, chat: str | list[dict], tools: list | None = None, **options: Any) -> Answer:
         """The next answer to a user's message, or to a list of messages."""
-        settings = section_from_options(EvalOptions, **options)
+        draft, settings = self._with(options)
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
         try:
             parsed = parse_chat({"messages": messages, "tools": tools})
@@ -80,21 +90,27 @@ class Decoder:
                 f"The prompt has {len(prompt):,} tokens, and the target holds {self.target.max_positions:,}."
             )
         stop_ids = self.template.stop_ids
-        decoded = decode_prompt(self.target, self.draft, prompt, settings.max_new_tokens, stop_ids, settings)
+        decoded = decode_prompt(self.target, draft, prompt, settings.max_new_tokens, stop_ids, settings)
         shown = [token for token in decoded.tokens if token not in stop_ids]
         text = self.template.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         return Answer(text, decoded.tokens, decoded.accepted)
 
     def evaluate(self, *prompts: str | Path, limit: int | None = None, **options: Any) -> dict[str, Any]:
         """The figures of `draftsmith eval --json`, for files of prompts."""
-        settings = section_from_options(EvalOptions, **options)
+        draft, settings = self._with(options)
         chats = read_prompts([str(source) for source in prompts], limit)
-        return evaluate(self.target, self.draft, self.template, chats, settings)
+        return evaluate(self.target, draft, self.template, chats, settings)
+
+    def _with(self, options: dict[str, Any]) -> tuple[Draft, EvalOptions]:
+        if unknown := options.keys() - _Options.model_fields:
+            raise UserError(f"There is no option {min(unknown)}. Use {', '.join(_Options.model_fields)}.")
+        settings = section_from_options(_Options, **options)
+        return at_depth(self.draft, settings.depth, settings), settings
 
 
 def load_draft(
     draft: str | Path,
-    target: str | Path,
+    target: str | Path | PreTrainedModel | None = None,
     *,
     base_model: str | Path | None = None,
     dtype: str = "auto",
@@ -102,13 +118,25 @@ def load_draft(
     chat_template: Path | None = None,
     template_options: dict[str, Any] | None = None,
 ) -> Decoder:
-    """Load a draft of any published layout, and its target, onto the GPU if there is one."""
-    section = section_from_options(
-        TargetSection,
-        model=str(target),
-        base_model=base_model and str(base_model),
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-    )
+    """Load a draft of any published layout, and its target, onto the GPU if there is one.
+
+    The target is by default the one that an export records. A loaded model is used where it lies.
+    """
+    loaded = None
+    if target is None:
+        models = recorded_target(str(draft), "the argument `target`")
+    elif isinstance(target, str | os.PathLike):
+        models = {"model": os.fspath(target)}
+    else:
+        check_borrowable(loaded := target)
+        if base_model or dtype != "auto":
+            raise UserError("A loaded model is used as it is. Remove base_model and dtype.")
+        models = {"model": loaded.name_or_path}
+    if base_model:
+        models["base_model"] = str(base_model)
+    section = section_from_options(TargetSection, **models, dtype=dtype, trust_remote_code=trust_remote_code)
     template = load_template(section, chat_template, template_options)
+    if loaded is not None:
+        borrowed = borrow_target(loaded)
+        return Decoder(borrowed, load_beside(borrowed, read_draft(str(draft), borrowed.info)), template)
     return Decoder(*load_models(section, read_draft(str(draft), read_target(section))), template)

@@ -51,12 +51,42 @@ def test_the_pages_code_trains_a_draft_that_leaves_the_targets_answer_unchanged(
 
 @pytest.mark.parametrize(
     ("chat", "options", "message"),
-    [([], {}, "Cannot answer"), ("x" * 3000, {}, "holds 2,048"), ("Hi", {"top_p": 2}, "top-p")],
-    ids=["empty", "long", "option"],
+    [
+        ([], {}, "Cannot answer"),
+        ("x" * 3000, {}, "holds 2,048"),
+        ("Hi", {"top_p": 2}, "top-p"),
+        ("Hi", {"max_tokens": 2}, "no option max_tokens. Use max_new_tokens"),
+        ("Hi", {"min_confidence": 0.5}, "needs a confidence head"),
+    ],
+    ids=["empty", "long", "option", "unknown", "confidence"],
 )
 def test_what_cannot_be_decoded_is_refused(shown, chat, options, message):
     with pytest.raises(draftsmith.UserError, match=message):
         shown["decoder"].decode(chat, **options)
+
+
+def test_a_depth_holds_for_one_call(shown):
+    decoder, prompts = shown["decoder"], shown["folder"].parent.parent / "held-out.jsonl"
+    for depth, drafted in ((2, 2), (None, 3)):
+        result = decoder.evaluate(prompts, depth=depth, max_new_tokens=6, baseline=False)
+        assert result["drafted_tokens"] == drafted * result["rounds"]
+    assert (
+        decoder.decode("Why is the sky blue?", depth=1, max_new_tokens=6).tokens == shown["answer"].tokens[:6]
+    )
+
+
+def test_a_loaded_model_lends_its_weights_and_is_left_as_it_was(shown, tiny_target):
+    model = AutoModelForCausalLM.from_pretrained(tiny_target).train()
+    attention = model.config._attn_implementation
+    decoder = draftsmith.load_draft(shown["folder"], model)
+    assert decoder.decode("Why is the sky blue?", max_new_tokens=32) == shown["answer"]
+    for ours, theirs in zip(decoder.target.model.parameters(), model.parameters(), strict=True):
+        assert ours.data_ptr() == theirs.data_ptr() and theirs.requires_grad
+    assert model.training and model.config._attn_implementation == attention
+    with pytest.raises(draftsmith.UserError, match="not a LlamaModel"):
+        draftsmith.load_draft(shown["folder"], model.model)
+    with pytest.raises(draftsmith.UserError, match="Remove base_model and dtype"):
+        draftsmith.load_draft(shown["folder"], model, dtype="float16")
 
 
 def test_a_real_run_and_its_evaluation_fill_the_report(shown):

@@ -12,7 +12,9 @@ from draftsmith.errors import printable
 RunRecipe = Annotated[
     Path | None, typer.Argument(metavar="RECIPE", help="In place of --target, --draft and --prompts.")
 ]
-MeasuredTarget = Annotated[str | None, typer.Option(help="Hub id or folder of the target model.")]
+MeasuredTarget = Annotated[
+    str | None, typer.Option(help="Hub id or folder of the target model.  [default: the draft's own]")
+]
 MeasuredDraft = Annotated[str | None, typer.Option(help="Hub id or folder of a draft.")]
 Prompts = Annotated[list[str] | None, typer.Option(help="Prompts or chats. May be given more than once.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")]

@@ -123,7 +123,7 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
         "acceptance_by_context": by_context,
         "longest_context": max(len(trial.prompt) + len(trial.speculative.tokens) for trial in trials),
         "warnings": breakdown.context_warnings(by_context),
-        "temperature": options.temperature,
+        **options.model_dump(include=EvalOptions.model_fields.keys() - {"baseline"}),
         "answers": len(trials),
         "tokens": tokens,
         "rounds": len(accepted),

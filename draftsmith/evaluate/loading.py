@@ -1,5 +1,6 @@
 """Evaluate a draft and a target that are still on disk or on the Hub."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from draftsmith.engines.advice import serve_commands
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import EvalOptions, evaluate
 from draftsmith.evaluate.prompts import read_prompts
-from draftsmith.evaluate.subject import Subject
+from draftsmith.evaluate.subject import Subject, is_held_out
 from draftsmith.formats import Checkpoint, load_draft, read_draft
+from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.ops.device import default_device
 from draftsmith.recipe.schema import TargetSection
@@ -32,10 +34,7 @@ def evaluate_files(
     checkpoint = read_draft(draft, info)
     draft_id = identify_draft(draft)  # now, since a run may export again before this ends
     fingerprint = find_fingerprint(target)
-    config = replace(checkpoint.config, depth=depth or checkpoint.config.depth)
-    config.check()
-    if options.min_confidence and not config.has_confidence:
-        raise UserError(f"--min-confidence needs a confidence head, and {draft} has none. Remove it.")
+    config = decoding_config(checkpoint.config, depth, options, draft)
     try:
         model, drafter = load_models(target, replace(checkpoint, config=config))
         result = evaluate(model, drafter, template, chats, options)
@@ -47,10 +46,29 @@ def evaluate_files(
         ) from None
     commands = serve_commands(draft, replace(drafter.config, depth=checkpoint.config.depth), info)
     models = {"target": target.model, "target_fingerprint": fingerprint, "draft": draft, "draft_id": draft_id}
-    return models | result | {"serve_commands": commands}
+    return models | result | {"is_held_out": is_held_out(subject.prompts, draft), "serve_commands": commands}
+
+
+def decoding_config(config: DraftConfig, depth: int | None, options: EvalOptions, name: str) -> DraftConfig:
+    config = replace(config, depth=depth or config.depth)
+    config.check()
+    if options.min_confidence and not config.has_confidence:
+        raise UserError(f"--min-confidence needs a confidence head, and {name} has none. Remove it.")
+    return config
+
+
+def at_depth(draft: Draft, depth: int | None, options: EvalOptions) -> Draft:
+    """It shares its weights with `draft`, since none depends on the depth."""
+    twin = copy.copy(draft)
+    twin.config = decoding_config(draft.config, depth, options, "this draft")
+    return twin
 
 
 def load_models(target: TargetSection, checkpoint: Checkpoint) -> tuple[Target, Draft]:
     model = load_target(target, default_device())
-    is_half = model.info.dtype == torch.float16  # in which block drafts overflow
-    return model, load_draft(checkpoint, model.teacher, torch.bfloat16 if is_half else model.info.dtype)
+    return model, load_beside(model, checkpoint)
+
+
+def load_beside(target: Target, checkpoint: Checkpoint) -> Draft:
+    is_half = target.info.dtype == torch.float16  # in which block drafts overflow
+    return load_draft(checkpoint, target.teacher, torch.bfloat16 if is_half else target.info.dtype)

@@ -15,6 +15,7 @@ from draftsmith.data.corpus import prepare
 from draftsmith.data.sources import read_rows
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
+from draftsmith.formats.recorded_target import recorded_target
 from draftsmith.recipe.schema import Recipe, TargetSection
 from draftsmith.recipe.yaml_file import parse_mapping, section_from_options
 from draftsmith.regenerate.conversation import parse_chat
@@ -52,9 +53,17 @@ def choose_subject(
     given |= {"trust_remote_code": trust_remote_code or None}
     options = parse_mapping("--template-options", template_options or "{}")
     if recipe is None:
-        required = {"--target": target, "--draft": draft or not needs_draft, "--prompts": prompts}
+        required = {
+            "--target": target or draft or needs_draft,
+            "--draft": draft or not needs_draft,
+            "--prompts": prompts,
+        }
         if missing := [name for name, value in required.items() if not value]:
             raise UserError(f"Give a recipe, or {' and '.join(missing)}.")
+        if draft and not target:
+            recorded = recorded_target(draft)
+            given |= {key: given[key] or value for key, value in recorded.items()}
+            logger.info("Using the draft's own target, %s.", given["model"])
         section = section_from_options(TargetSection, **given)
         return Subject(section, draft, prompts or [], chat_template, options)
 
@@ -125,6 +134,14 @@ def _trained_fingerprint(run: RunDirectory, trained: Recipe) -> str:
     with run.writing():
         corpus.record_in(run)
     return fingerprint
+
+
+def is_held_out(prompts: list[str], draft: str) -> bool:
+    """Whether these are the chats that the draft's run kept out of training."""
+    run = RunDirectory.of_draft(draft)
+    if not run.split.exists():
+        return False
+    return [Path(source).resolve() for source in prompts] == [run.held_out(run.read_split()[0]).resolve()]
 
 
 def warn_of_trained_prompts(subject: Subject) -> None:

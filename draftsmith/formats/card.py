@@ -1,19 +1,32 @@
 """The model card of an export. It is published, so it holds no local path."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from draftsmith.atomic import write_whole
 from draftsmith.engines.advice import serve_commands, serve_notes, serving_problems
 from draftsmith.engines.registry import RUNTIME_NAMES
 from draftsmith.models.config import DraftConfig
+from draftsmith.recipe.schema import Recipe
 from draftsmith.target.info import TargetInfo, target_architecture
 from draftsmith.target.lora import is_at_hand
+from draftsmith.wording import describe_sampling
+
+CARD = "README.md"
+BEGIN, END = "<!-- draftsmith eval rewrites what lies between these marks -->", "<!-- end of its results -->"
 
 
 def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: Mapping[str, object]) -> str:
-    metadata: dict[str, object] = {"tags": ["speculative-decoding", config.algorithm, "draftsmith"]}
+    metadata: dict[str, object] = {
+        "library_name": "draftsmith",
+        "pipeline_tag": "text-generation",
+        "inference": False,  # the Hub's widget cannot run a draft
+        "tags": ["speculative-decoding", config.algorithm, "draftsmith"],
+    }
     placeholders = "`DRAFT` stands for this folder or its Hub id"
     if is_hub_id(target.name):
         metadata["base_model"] = title = target_name = target.name
@@ -37,6 +50,7 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
         "A draft model for speculative decoding, exported by Draftsmith. It runs only beside its target.\n",
         "| | |\n|---|---|",
         *(f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()),
+        f"\n{BEGIN}\n{END}",
         f"\n## Serving\n\n{placeholders}.\n",
     ]
     notes = serve_notes(config, target)
@@ -46,6 +60,46 @@ def model_card(config: DraftConfig, target: TargetInfo, parameters: int, facts: 
         if problems:
             lines.append(f"### {RUNTIME_NAMES[engine]}\n\n{_cell(' '.join(problems))}\n")
     return "\n".join(lines).rstrip() + "\n"
+
+
+def training_facts(recipe: Recipe, is_warm_start: bool, validation: dict[str, Any] | None) -> dict[str, str]:
+    """Rows for the card of a run's export."""
+    if source := recipe.draft.init_from:
+        origin = source if is_hub_id(source) else "A local draft"
+    else:
+        origin = "The target's own head" if is_warm_start else "Random weights"
+    answers = "The data's own answers, whose sampling is not known"
+    if recipe.data.regenerate:
+        answers = f"The target's answers, {describe_sampling(recipe.regenerate.model_dump())}"
+    facts = {"Started from": origin, "Trained on": answers}
+    if validation and validation.get("acceptance_length"):
+        facts["Acceptance length in validation"] = f"{validation['acceptance_length']:.2f}"
+    return facts
+
+
+def with_measurements(card: bytes, results: Sequence[Mapping[str, Any]]) -> bytes:
+    """The card with these results of `eval`, and no others, between its marks."""
+    lines = [
+        "\n## Acceptance\n",
+        "Tokens a round, the target's own included, in real decoding of the chats held out of training.\n",
+        "| Sampling | Draft tokens | Answers | Acceptance length |\n|---|---|---|---|",
+        *(
+            f"| {describe_sampling(result)} | {len(result['acceptance_per_position'])} "
+            f"| {result['answers']:,} | {result['acceptance_length']:.2f} |"
+            for result in results
+        ),
+        "",
+    ]
+    section = "\n".join([BEGIN, *(lines if results else []), END]).encode()
+    return re.sub(f"(?s){BEGIN}.*?{END}".encode(), lambda _: section, card, count=1)
+
+
+def record_measurements(draft: Path, results: Sequence[Mapping[str, Any]]) -> None:
+    """The rest of the card stays as it is, edited or not."""
+    if (card := draft / CARD).is_file():
+        before = card.read_bytes()
+        if (after := with_measurements(before, results)) != before:
+            write_whole(card, after)
 
 
 def is_hub_id(name: str) -> bool:

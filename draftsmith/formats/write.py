@@ -20,17 +20,17 @@ from torch import Tensor
 
 from draftsmith.atomic import flush, move_into_place
 from draftsmith.errors import UserError
-from draftsmith.formats.card import is_hub_id, model_card
+from draftsmith.formats.card import CARD, is_hub_id, model_card, with_measurements
 from draftsmith.formats.draft_files import CONFIG, MASK_EMBEDDING, WEIGHTS, read_json
 from draftsmith.formats.portable import portable_config
 from draftsmith.formats.read import read_checkpoint, read_draft, without_copies
+from draftsmith.formats.recorded_target import target_record
 from draftsmith.formats.tensors import check_tensors, to_portable_names
 from draftsmith.models.config import DraftConfig
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.info import TargetInfo, read_target
 
-CARD = "README.md"
 CARD_DIGEST = "draftsmith_card_sha256"  # in the weights' metadata, where it also marks them as an export
 
 
@@ -56,6 +56,7 @@ def write_draft(
     try:
         check_tensors(config, tensors)
         config_json = portable_config(config, target, dtype, made_for or find_fingerprint(target.source))
+        config_json["draftsmith"] |= target_record(target, folder)
         parameters = sum(tensor.numel() for tensor in tensors.values() if tensor.is_floating_point())
         card = model_card(config, target, parameters, facts or {})
         with _staging(folder) as staged:
@@ -196,5 +197,6 @@ def _card_digest(folder: Path) -> str | None:
     return (_metadata(folder) or {}).get(CARD_DIGEST)
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _digest(card: Path) -> str:
+    """Without what `eval` adds, which is no edit."""
+    return hashlib.sha256(with_measurements(card.read_bytes(), [])).hexdigest()

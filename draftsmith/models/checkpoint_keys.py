@@ -18,6 +18,8 @@ class SpeculatorsSection(BaseModel):
 class OwnSection(BaseModel):
     format_version: PositiveInt
     target_fingerprint: str | None = None  # from version 2
+    target: str | None = None  # a Hub id, or a path from the export's folder
+    base_model: str | None = None  # likewise, only if it is not the one that a LoRA names
     depth: PositiveInt | None = None  # only where the config is the target's
     windows: list[PositiveInt | None] | None = None  # only if they differ, which `sliding_window` cannot say
 

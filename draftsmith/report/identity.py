@@ -34,6 +34,8 @@ def _config_without_target(draft: Path) -> bytes:
     with suppress(ValueError, LookupError, TypeError):
         config = json.loads(content)
         del config["draftsmith"]["target_fingerprint"]
+        for key in ("target", "base_model"):
+            config["draftsmith"].pop(key, None)
         config["draftsmith"]["format_version"] = 1
         for kind in config_classes():
             if config["architectures"][0] in kind.architectures:

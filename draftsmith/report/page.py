@@ -13,6 +13,7 @@ from markupsafe import Markup
 from draftsmith.atomic import write_whole
 from draftsmith.engines.registry import RUNTIME_NAMES
 from draftsmith.errors import printable
+from draftsmith.formats.card import record_measurements
 from draftsmith.recipe.schema import Recipe
 from draftsmith.report import verdict
 from draftsmith.report.charts import chart
@@ -51,8 +52,10 @@ def write_report(run: RunDirectory, serve_commands: dict[str, str] | None = None
         chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=RUNTIME_NAMES
     )
     with run.writing():
-        page = environment.get_template("page.html").render(_gather(run, serve_commands))
-        write_whole(run.report, page.encode())
+        gathered = _gather(run, serve_commands)
+        write_whole(run.report, environment.get_template("page.html").render(gathered).encode())
+        if gathered["recipe"]:
+            record_measurements(run.draft, _held_out_results(gathered))
     return run.report
 
 
@@ -101,6 +104,12 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "arguments": _arguments(run, target, draft, recipe),
         "serve_commands": commands,
     }
+
+
+def _held_out_results(gathered: dict[str, Any]) -> list[dict[str, Any]]:
+    """The card is published, so it says nothing of the user's other prompts."""
+    results = [gathered["evaluation"]] if gathered["evaluation"] else []
+    return [result for result in results if result.get("is_held_out") and not result["min_confidence"]]
 
 
 def _arguments(run: RunDirectory, target: str, draft: str, recipe: Recipe | None) -> str:

@@ -19,6 +19,7 @@ from draftsmith.errors import UserError
 from draftsmith.features.backends import open_source
 from draftsmith.features.cache.reuse import Reuse
 from draftsmith.features.final_only import FinalOnlySource
+from draftsmith.formats.card import training_facts
 from draftsmith.formats.write import check_destination
 from draftsmith.launcher import end_with_launcher
 from draftsmith.models.config import DraftConfig
@@ -220,6 +221,7 @@ def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
 def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: int, tokens: int) -> None:
     run = RunDirectory.of(job.recipe)
     facts = {"Steps": steps, "Tokens of training data": f"{tokens:,}"}
+    facts |= training_facts(job.recipe, job.loaded is not None, run.read_validations(steps).get(steps))
     # Untrained weights leave as they came, so that import and export lose no bit.
     dtype = job.loaded.dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(run.draft, config, tensors, job.target, facts, dtype, job.fingerprint)

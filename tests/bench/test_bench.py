@@ -149,7 +149,7 @@ def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(
     ("arguments", "message"),
     [
         ("bench --target t", "Give a recipe, or --draft and --prompts"),
-        ("eval", "Give a recipe, or --target and"),
+        ("eval", "Give a recipe, or --draft and --prompts"),
         ("bench --url u", "Give both"),
         ("bench --url u --baseline-url v --draft-tokens 2", "no engine is started"),
         ("bench --engine tgi", "vllm or sglang"),

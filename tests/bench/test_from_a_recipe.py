@@ -69,6 +69,23 @@ def test_with_nothing_held_out_prompts_are_asked_for(recipe_file, capsys):
     assert run_json(capsys, "eval", recipe_file, "--prompts", chats, *SHORT)[0]["answers"] == 2
 
 
+def test_the_card_gains_the_held_out_acceptance_and_still_follows_the_run(recipe_file, capsys):
+    keys = ["data.regenerate=true", "regenerate.max_new_tokens=4", "regenerate.temperature=0.5"]
+    draft = train(recipe_with(recipe_file, *keys, "train.max_steps=1"))
+    card = draft / "README.md"
+    exported = card.read_text()
+    validated = metrics_of(draft.parent)[-1]["validation"]["acceptance_length"]
+    for fact in ("Random weights", "The target's answers, temperature 0.5", f"validation | {validated:.2f}"):
+        assert f"{fact} |" in exported
+    others = write_chats(recipe_file.with_name("others.jsonl"), 1, seed=1)
+    assert run_json(capsys, "eval", "--draft", draft, "--prompts", others, *SHORT)[0]["answers"] == 1
+    assert card.read_text() == exported
+    length = run_json(capsys, "eval", recipe_file, *SHORT)[0]["acceptance_length"]
+    assert f"| greedy | 3 | 3 | {length:.2f}" in card.read_text()
+    train(recipe_with(recipe_file, *keys, "train.max_steps=2"))
+    assert "| Steps | 2 |" in card.read_text() and "| greedy |" not in card.read_text()
+
+
 def test_a_run_may_start_where_another_draft_was_measured(recipe_file, exported, capsys):
     run = recipe_file.with_name("run")
     run_json(capsys, "eval", recipe_file, "--draft", exported, "--out", run, *SHORT)

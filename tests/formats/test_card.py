@@ -1,14 +1,18 @@
-"""An export is published, so no file of it names a local folder."""
+"""An export is published, so it names a local folder only as seen from its own."""
 
 import shutil
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
 import yaml
 
+from draftsmith.errors import UserError
 from draftsmith.formats import convert, write_draft
 from draftsmith.formats.card import is_hub_id, model_card
+from draftsmith.formats.recorded_target import recorded_target, target_record
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.report.identity import identify_draft
 from draftsmith.target.info import TargetInfo, read_target
 from tests.formats.drafts import make_config, make_tensors
 
@@ -29,7 +33,8 @@ def test_no_file_of_an_export_holds_a_local_path(parent, tiny_target, teacher, t
     files = list(tmp_path.glob("private/*/*"))
     assert len(files) == 12
     for path in files:
-        assert b"private" not in path.read_bytes() and bytes(tmp_path) not in path.read_bytes(), path
+        content = path.read_bytes().replace(b'"target": "../private-a"', b"")
+        assert b"private" not in content and bytes(tmp_path) not in content, path
     for card in tmp_path.glob("private/*/README.md"):
         assert "vllm serve TARGET" in card.read_text() and "a LlamaForCausalLM model" in card.read_text()
 
@@ -45,3 +50,29 @@ def test_a_target_from_the_hub_is_named(target, tmp_path, monkeypatch):
     card = model_card(make_config("eagle3", target), from_hub, 0, {})
     assert yaml.safe_load(card.split("---")[1])["base_model"] == "maker/model"
     assert "# Eagle3 draft for maker/model" in card and "vllm serve maker/model" in card
+    assert huggingface_hub.ModelCard(card).data.pipeline_tag == "text-generation"
+    assert target_record(from_hub, tmp_path) == {"target": "maker/model"}
+
+
+def test_an_export_finds_its_target_wherever_both_are_moved(tiny_target, teacher, tmp_path):
+    model = shutil.copytree(tiny_target, tmp_path / "before/models/tuned")
+    target = read_target(TargetSection(model=str(model)))
+    config = make_config("dflash", target)
+    tensors = make_tensors(config, teacher)
+    for folder in ("before/drafts/one", "elsewhere"):
+        write_draft(tmp_path / folder, config, tensors, target)
+    draft = (tmp_path / "before").rename(tmp_path / "after") / "drafts/one"
+    assert recorded_target(str(draft)) == {"model": str(tmp_path / "after/models/tuned")}
+    assert identify_draft(draft) == identify_draft(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match=r"not at \.\./before/models/tuned from .* Give --target"):
+        recorded_target(str(tmp_path / "elsewhere"))
+    (draft / "config.json").write_text("{}")
+    with pytest.raises(UserError, match=r"does not record its target\. Give --target"):
+        recorded_target(str(draft))
+
+
+@pytest.mark.parametrize("draft", ["/scratch/run/draft", "/home/bob/run/draft"])
+def test_a_target_far_from_the_export_is_known_by_its_name_alone(draft, target, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    far = TargetInfo("/home/ann/clients/acme/tuned", target.config, target.dtype)
+    assert target_record(far, Path(draft)) == {"target": "../tuned"}

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 from draftsmith.errors import UserError
 from draftsmith.models.initialise import frequent_tokens, start_draft
+from draftsmith.report.identity import identify_draft
 from draftsmith.run.pipeline import train
 from tests.models import cases
 from tests.runs import metrics_of, recipe_with
@@ -74,7 +75,8 @@ def test_import_then_export_is_an_identity_and_is_evaluated_first(options, recip
         ]
         copy = train(recipe_with(recipe_file, *overrides))
         torch.testing.assert_close(weights_of(copy), weights_of(source), rtol=0, atol=0)
-        assert (copy / "config.json").read_text() == (source / "config.json").read_text()
+        assert identify_draft(copy) == identify_draft(source)
+        assert "| Started from | A local draft |" in (copy / "README.md").read_text()
         first, last = metrics_of(copy.parent)[0], metrics_of(source.parent)[-1]
         assert first["step"] == 0 and first["loss"] == pytest.approx(last["validation"]["loss"], rel=1e-2)
 
