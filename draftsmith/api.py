@@ -3,15 +3,14 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
 from transformers import PreTrainedModel
 
 from draftsmith.data.template import ChatTemplate, load_template
 from draftsmith.data.unusable import UnusableRow
 from draftsmith.errors import UserError
-from draftsmith.evaluate.evaluation import EvalOptions, decode_prompt, evaluate
+from draftsmith.evaluate.evaluation import Depth, EvalOptions, decode_prompt, evaluate
 from draftsmith.evaluate.loading import at_depth, load_beside, load_models
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.formats import read_draft
@@ -64,7 +63,7 @@ class Answer:
 
 
 class _Options(EvalOptions):
-    depth: Annotated[int, Field(ge=1, le=64)] | None = None
+    depth: Depth | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from draftsmith.bench.compare import compare, differences
 from draftsmith.bench.replay import Pass, replay
@@ -21,7 +21,7 @@ from draftsmith.engines.client import Expected, Server
 from draftsmith.engines.launch import Launcher
 from draftsmith.engines.probe import check_version, find_engine
 from draftsmith.errors import UserError
-from draftsmith.evaluate.evaluation import AnswerOptions
+from draftsmith.evaluate.evaluation import WITH_COMMAS, AnswerOptions, Depth
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import read_draft, without_copies
@@ -38,7 +38,6 @@ from draftsmith.wording import count
 
 DEFAULT_REQUESTS = 32
 MIN_REQUESTS_PER_CLIENT = 4
-WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
 WARM_UP_TOKENS = 16
 COMPARED_PROMPTS, COMPARED_TOKENS = 8, 128
 RESERVED_POSITIONS = 64  # of a given server's context, for draft tokens
@@ -48,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 class BenchOptions(AnswerOptions):
     concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
-    draft_tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], WITH_COMMAS] = ()
+    draft_tokens: Annotated[tuple[Depth, ...], WITH_COMMAS] = ()
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     compare: bool = True
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from draftsmith.cli.shared import AsJson, BaseModelOption, Overrides, TrustCode, print_json, read_recipe
-from draftsmith.errors import printable
+from draftsmith.errors import UserError, printable
 
 RunRecipe = Annotated[
     Path | None, typer.Argument(metavar="RECIPE", help="In place of --target, --draft and --prompts.")
@@ -15,7 +15,6 @@ RunRecipe = Annotated[
 MeasuredTarget = Annotated[
     str | None, typer.Option(help="Hub id or folder of the target model.  [default: the draft's own]")
 ]
-MeasuredDraft = Annotated[str | None, typer.Option(help="Hub id or folder of a draft.")]
 Prompts = Annotated[list[str] | None, typer.Option(help="Prompts or chats. May be given more than once.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.  [default: the recipe's, or 0]")]
@@ -34,12 +33,15 @@ def evaluate(
     overrides: Overrides = None,
     target: MeasuredTarget = None,
     base_model: BaseModelOption = None,
-    draft: MeasuredDraft = None,
+    draft: Annotated[
+        list[str] | None, typer.Option(help="Hub id or folder of a draft. Give several to compare them.")
+    ] = None,
     prompts: Prompts = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     max_new_tokens: MaxNewTokens = None,
     depth: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Draft tokens per round.  [default: the draft's]")
+        list[str] | None,
+        typer.Option(help="Draft tokens per round, such as 5 or 3,5,7.  [default: the draft's]"),
     ] = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -62,9 +64,11 @@ def evaluate(
     from draftsmith.evaluate import evaluation, loading
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
     from draftsmith.recipe.yaml_file import section_from_options
+    from draftsmith.report.comparison import with_earlier
     from draftsmith.report.page import save_result
     from draftsmith.run_directory import RunDirectory
 
+    depths = section_from_options(evaluation.Depths, depth=depth or None).depth
     options = section_from_options(
         evaluation.EvalOptions,
         max_new_tokens=max_new_tokens,
@@ -89,9 +93,11 @@ def evaluate(
     run = RunDirectory(out) if out else RunDirectory.of_draft(subject.draft)
     run.check_writable("eval")
     warn_of_trained_prompts(subject)
-    result = loading.evaluate_files(subject, options, limit, depth)
-    show = print_json if as_json else evaluation.print_result
-    show(result)
+    result = loading.evaluate_files(subject, options, limit, depths)
+    if as_json:
+        print_json(result)
+    else:
+        evaluation.print_result(with_earlier(result, run.read_result("eval")))
     print(printable(f"The report is {save_result(run, 'eval', result)}"), file=sys.stderr)
 
 
@@ -100,7 +106,7 @@ def bench(
     overrides: Overrides = None,
     target: MeasuredTarget = None,
     base_model: BaseModelOption = None,
-    draft: MeasuredDraft = None,
+    draft: Annotated[list[str] | None, typer.Option(help="Hub id or folder of one draft.")] = None,
     prompts: Prompts = None,
     engine: Annotated[
         str | None, typer.Option(help="vllm or sglang.  [default: the recipe's, or the one installed]")
@@ -137,6 +143,11 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time vLLM or SGLang with and without a draft, at several loads."""
+    if draft and len(draft) > 1:
+        raise UserError(
+            f"bench times one --draft, and was given {len(draft)}. Run it once for each, or compare their "
+            "acceptance with `draftsmith eval`, which takes several."
+        )
     loaded = read_recipe(recipe, overrides) if recipe else None
     from draftsmith.bench.servers import choose_servers
     from draftsmith.recipe.yaml_file import section_from_options

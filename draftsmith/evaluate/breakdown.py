@@ -31,6 +31,7 @@ class Trial:
     plain_seconds: float = 0.0
     category: str = ""
     question: str = ""  # the last message before the answer
+    chat: int = 0  # its chat's number among the prompts
 
 
 def by_category(trials: Sequence[Trial]) -> list[Group]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -15,19 +15,23 @@ from draftsmith.data.show import bracketed
 from draftsmith.data.template import ChatTemplate
 from draftsmith.data.unusable import Reasons, UnusableRow
 from draftsmith.errors import printable
-from draftsmith.evaluate import breakdown
+from draftsmith.evaluate import breakdown, intervals
 from draftsmith.evaluate.breakdown import Trial
 from draftsmith.evaluate.decode import Decoded, Verifier, decode
 from draftsmith.evaluate.prompts import Prompt
 from draftsmith.models.draft import Draft
 from draftsmith.recipe.schema import Fraction, Section
 from draftsmith.regenerate.conversation import Conversation
+from draftsmith.report.comparison import Comparison, every_result, on_target, with_margin
 from draftsmith.report.page import pieces
 from draftsmith.target.model import Target
 from draftsmith.target.sampling import Sampling
 from draftsmith.wording import count
 
 WARM_UP_TOKENS = 8
+WITH_COMMAS = BeforeValidator(lambda values: ",".join(map(str, values)).split(","))
+
+Depth = Annotated[int, Field(ge=1, le=64)]
 
 
 class AnswerOptions(Section):
@@ -46,11 +50,21 @@ class EvalOptions(AnswerOptions):
     seed: NonNegativeInt = 0
 
 
+class Depths(Section):
+    depth: Annotated[tuple[Depth, ...], WITH_COMMAS] = ()
+
+
 def evaluate(
     target: Target, draft: Draft, template: ChatTemplate, prompts: Sequence[Prompt], options: EvalOptions
 ) -> dict[str, Any]:
     trials = list(run_trials(target, draft, template, prompts, options))
-    result = summarise(trials, draft.config.depth, options)
+    return result_of(trials, draft.config.depth, template, options)
+
+
+def result_of(
+    trials: Sequence[Trial], depth: int, template: ChatTemplate, options: EvalOptions
+) -> dict[str, Any]:
+    result = summarise(trials, depth, options)
     return result | {"sample": breakdown.sample_answer(trials, template, result["acceptance_length"])}
 
 
@@ -104,7 +118,7 @@ def run_trials(
             conversation.add_answer(speculative.tokens)
             answers += 1
             question = conversation.messages[-2]["content"]
-            yield Trial(turn.prompt, speculative, seconds, *plain, chat.category, question)
+            yield Trial(turn.prompt, speculative, seconds, *plain, chat.category, question, number)
     if not answers:
         raise skipped.error("None of the prompts can be answered.", "prompt")
     skipped.warn("prompt", "could not be answered")
@@ -117,6 +131,8 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
     by_context = breakdown.by_context(trials)
     result: dict[str, Any] = {
         "acceptance_length": 1 + sum(accepted) / rounds,
+        "acceptance_interval": intervals.acceptance_interval(trials),
+        "depth": depth,
         # The share of all rounds that got this far, as vLLM reports it.
         "acceptance_per_position": [sum(length > at for length in accepted) / rounds for at in range(depth)],
         "acceptance_by_category": breakdown.by_category(trials),
@@ -136,17 +152,31 @@ def summarise(trials: Sequence[Trial], depth: int, options: EvalOptions) -> dict
         plain_rate = sum(len(plain) for _, plain in pairs) / sum(trial.plain_seconds for trial in trials)
         result["baseline_tokens_per_s"] = plain_rate
         result["speedup"] = result["tokens_per_s"] / plain_rate
+        result["speedup_interval"] = intervals.speedup_interval(trials)
         if Sampling.of(options).is_greedy:
             result["identical"] = sum(ours == plain for ours, plain in pairs)
     return result
 
 
 def print_result(result: dict[str, Any]) -> None:
+    """One result in full, or several as a table. The table also holds any earlier ones."""
+    console, alternatives = Console(highlight=False), result.get("alternatives", [])
+    if not alternatives:
+        _print_in_full(result, console)
+    if len(compared := on_target(every_result(result), result.get("target_fingerprint"))) > 1:
+        Comparison.of(compared).print(console)
+    for each in (result, *alternatives):
+        which = f"{each['draft']} at depth {each['depth']}: " if alternatives else ""
+        for warning in each["warnings"]:
+            console.print(Text(printable(f"Warning: {which}{warning}")))
+
+
+def _print_in_full(result: dict[str, Any], console: Console) -> None:
     answers = count(result["answers"], "answer")
-    length = f"{result['acceptance_length']:.2f} tokens a round, the target's own included"
+    length = with_margin(result["acceptance_length"], result["acceptance_interval"])
     by_position = " ".join(f"{share:.0%}" for share in result["acceptance_per_position"])
     table = Table(show_header=False, box=None)
-    table.add_row("Acceptance length", length)
+    table.add_row("Acceptance length", f"{length} tokens a round, the target's own included")
     table.add_row("Accepted by position", by_position)
     table.add_row("Generated", f"{count(result['tokens'], 'token')} in {answers}")
     table.add_row("Target passes", f"{result['target_passes']:,}")
@@ -154,11 +184,14 @@ def print_result(result: dict[str, Any]) -> None:
     if "speedup" in result:
         slower = " (slower)" if result["speedup"] < 1 else ""
         table.add_row("Tokens/s, no draft", f"{result['baseline_tokens_per_s']:.1f}")
-        table.add_row("Speed-up", f"{result['speedup']:.2f}x{slower}")
+        table.add_row(
+            "Speed-up", with_margin(result["speedup"], result["speedup_interval"], "{:.2f}x") + slower
+        )
     if "identical" in result:
         table.add_row("Same text as the target", f"{result['identical']} of {answers}")
-    console = Console(highlight=False)
     console.print(table)
+    if result["acceptance_interval"]:
+        console.print(" ± gives a 95% confidence interval.")
     for title, key in (("Category", "acceptance_by_category"), ("Context tokens", "acceptance_by_context")):
         console.print("", _groups_table(title, result[key]))
     if sample := result.get("sample"):
@@ -171,8 +204,6 @@ def print_result(result: dict[str, Any]) -> None:
         console.print(
             "In 16 bits, rounding breaks near ties differently from pass to pass. Use float32 to compare."
         )
-    for warning in result["warnings"]:
-        console.print(f"Warning: {warning}")
 
 
 def _groups_table(title: str, groups: list[breakdown.Group]) -> Table:

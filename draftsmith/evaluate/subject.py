@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -34,12 +35,17 @@ class Subject:
     prompts: list[str]
     chat_template: Path | None = None
     template_options: dict[str, Any] | None = None
+    other_drafts: Sequence[str] = ()
+
+    @property
+    def drafts(self) -> list[str]:
+        return [self.draft, *self.other_drafts] if self.draft else []
 
 
 def choose_subject(
     recipe: Recipe | None,
     target: str | None,
-    draft: str | None,
+    drafts: list[str] | None,
     prompts: list[str] | None,
     dtype: str | None,
     trust_remote_code: bool,
@@ -48,7 +54,8 @@ def choose_subject(
     needs_draft: bool = True,
     base_model: str | None = None,
 ) -> Subject:
-    """An option that is given wins over the recipe."""
+    """An option that is given wins over the recipe. Without either, the first draft names the target."""
+    draft, others = (drafts[0], drafts[1:]) if drafts else (None, [])
     given: dict[str, Any] = {"model": target, "base_model": base_model, "dtype": dtype}
     given |= {"trust_remote_code": trust_remote_code or None}
     options = parse_mapping("--template-options", template_options or "{}")
@@ -65,7 +72,7 @@ def choose_subject(
             given |= {key: given[key] or value for key, value in recorded.items()}
             logger.info("Using the draft's own target, %s.", given["model"])
         section = section_from_options(TargetSection, **given)
-        return Subject(section, draft, prompts or [], chat_template, options)
+        return Subject(section, draft, prompts or [], chat_template, options, others)
 
     run = RunDirectory.of(recipe)
     if not draft and run.draft.is_dir():
@@ -81,6 +88,7 @@ def choose_subject(
         prompts or _held_out_sources(run, recipe, trained),
         chat_template or recipe.data.chat_template,
         recipe.data.template_options | options,
+        others,
     )
 
 
@@ -146,15 +154,16 @@ def is_held_out(prompts: list[str], draft: str) -> bool:
 
 def warn_of_trained_prompts(subject: Subject) -> None:
     """Only a run's export has a record of what it was trained on."""
-    run = RunDirectory.of_draft(subject.draft) if subject.draft else None
-    if not run or not run.split.exists():
+    runs = {draft: run for draft in subject.drafts if (run := RunDirectory.of_draft(draft)).split.exists()}
+    if not runs:
         return
     turns = []
     for row in itertools.islice(read_rows(subject.prompts), MAX_CHECKED_PROMPTS):
         with suppress(UnusableRow):  # reported when the prompts are read for use
             turns.append(turn_keys(parse_chat(row.value)))
     keys = np.fromiter(itertools.chain(*turns), np.int64)
-    known = set(keys[is_among(keys, run.read_split()[1])].tolist())
-    if trained := sum(not known.isdisjoint(each) for each in turns):
-        share = f"{trained:,} of the {count(len(turns), 'prompt')} checked"
-        logger.warning("The draft was trained on %s, so it will look better than it is.", share)
+    for draft, run in runs.items():
+        known = set(keys[is_among(keys, run.read_split()[1])].tolist())
+        if trained := sum(not known.isdisjoint(each) for each in turns):
+            share = f"{trained:,} of the {count(len(turns), 'prompt')} checked"
+            logger.warning("The draft %s was trained on %s, so it will look better than it is.", draft, share)

@@ -17,10 +17,19 @@ from draftsmith.formats.card import record_measurements
 from draftsmith.recipe.schema import Recipe
 from draftsmith.report import verdict
 from draftsmith.report.charts import chart
+from draftsmith.report.comparison import (
+    Comparison,
+    every_result,
+    is_outdated,
+    on_target,
+    with_earlier,
+    with_margin,
+)
 from draftsmith.report.history import read_history
 from draftsmith.report.identity import identify_draft, identify_target
 from draftsmith.run_directory import RESULT_VERSION, RESULTS, RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint
+from draftsmith.wording import describe_sampling
 
 
 def save_result(run: RunDirectory, name: str, result: dict[str, Any]) -> Path:
@@ -33,6 +42,9 @@ def save_result(run: RunDirectory, name: str, result: dict[str, Any]) -> Path:
             "target_fingerprint": result.get("target_fingerprint") or find_fingerprint(result["target"]),
             "saved_at": datetime.now(UTC).isoformat(timespec="microseconds"),
         }
+        if name == "eval":
+            ids = {key: stamp[key] for key in ("draft_id", "target_fingerprint")}
+            result = with_earlier(result | ids, run.read_result(name))
         write_whole(run.results[name], json.dumps(result | {"draftsmith": stamp}, indent=2).encode())
     return write_report(run)
 
@@ -49,13 +61,18 @@ def write_report(run: RunDirectory, serve_commands: dict[str, str] | None = None
         lstrip_blocks=True,
     )
     environment.globals.update(
-        chart=chart, outcome=verdict.outcome, pieces=pieces, engine_names=RUNTIME_NAMES
+        chart=chart,
+        outcome=verdict.outcome,
+        pieces=pieces,
+        engine_names=RUNTIME_NAMES,
+        with_margin=with_margin,
+        describe_sampling=describe_sampling,
     )
     with run.writing():
         gathered = _gather(run, serve_commands)
         write_whole(run.report, environment.get_template("page.html").render(gathered).encode())
         if gathered["recipe"]:
-            record_measurements(run.draft, _held_out_results(gathered))
+            record_measurements(run.draft, gathered["for_card"])
     return run.report
 
 
@@ -73,6 +90,11 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         fingerprint = newest["draftsmith"].get("target_fingerprint")
     else:
         target, draft, draft_id, fingerprint = "MODEL", "DRAFT", None, None
+    compared = on_target(every_result(stored.get("eval")), fingerprint)
+    compared = [result for result in compared if not is_outdated(result, draft, draft_id)]
+    own = [result for result in compared if result["draft_id"] in (draft_id, draft)]
+    if own:
+        stored["eval"] = own[0]
     # Version 1 of a result has no fingerprint, and knows a draft on the Hub by its id alone.
     other_draft, other_target = set(), set()
     for name, result in stored.items():
@@ -95,6 +117,9 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "recipe": recipe,
         "history": read_history(run.metrics) if recipe else None,
         "evaluation": current.get("eval"),
+        "comparison": Comparison.of(compared) if len(compared) > 1 else None,
+        # The card is published, so it says nothing of the user's other prompts.
+        "for_card": [result for result in own if result.get("is_held_out") and not result["min_confidence"]],
         "bench": bench,
         "loads": loads,
         "verdict": verdict.verdict(loads),
@@ -104,12 +129,6 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "arguments": _arguments(run, target, draft, recipe),
         "serve_commands": commands,
     }
-
-
-def _held_out_results(gathered: dict[str, Any]) -> list[dict[str, Any]]:
-    """The card is published, so it says nothing of the user's other prompts."""
-    results = [gathered["evaluation"]] if gathered["evaluation"] else []
-    return [result for result in results if result.get("is_held_out") and not result["min_confidence"]]
 
 
 def _arguments(run: RunDirectory, target: str, draft: str, recipe: Recipe | None) -> str:

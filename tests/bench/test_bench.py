@@ -150,6 +150,8 @@ def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(
     [
         ("bench --target t", "Give a recipe, or --draft and --prompts"),
         ("eval", "Give a recipe, or --draft and --prompts"),
+        ("eval --depth 3,0", "--depth: .* greater than or equal to 1"),
+        ("bench --draft a --draft b", "bench times one --draft, and was given 2"),
         ("bench --url u", "Give both"),
         ("bench --url u --baseline-url v --draft-tokens 2", "no engine is started"),
         ("bench --engine tgi", "vllm or sglang"),

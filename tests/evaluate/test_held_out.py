@@ -28,7 +28,7 @@ def in_the_recipes_folder(recipe_file, monkeypatch):
 @pytest.fixture
 def evaluate(recipe_file, capsys, monkeypatch):
     """Runs `eval`, and gives the questions that it was asked."""
-    original, asked = loading.evaluate, []
+    original, asked = loading.run_trials, []
 
     def record(target, draft, template, prompts, *rest):
         asked[:] = [prompt.messages[0]["content"] for prompt in prompts]
@@ -38,7 +38,7 @@ def evaluate(recipe_file, capsys, monkeypatch):
         assert "trained on" not in run_json(capsys, "eval", recipe_file, *SHORT)[1]
         return list(asked)
 
-    monkeypatch.setattr(loading, "evaluate", record)
+    monkeypatch.setattr(loading, "run_trials", record)
     return run
 
 
