@@ -26,6 +26,13 @@ SPLIT_VERSION, CHECKPOINT_VERSION, RESULT_VERSION = "1", "2", 2
 READERS_VERSION = "2"  # raise it when the same rows would give other tokens
 RECIPE_HEADER = f"{RUN_MARK} (format 2)"
 RESULTS = ("eval", "bench")
+TARGET_KEY = "the fingerprint of the target's weights and end tokens"  # in a checkpoint's identity
+DATA_KEY = "the tokenised data's fingerprint"
+RENAMED_KEYS = {  # since version 1
+    "the draft's width": "the draft's hidden_size",
+    "the draft's target_width": "the draft's target_hidden_size",
+    "the draft's conv_taps": "the draft's conv_kernel_size",
+}
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
@@ -41,6 +48,8 @@ class RunDirectory:
         self.split = path / "split.safetensors"  # the corpus's fingerprint, and a hash of each trained chat
         self.features = path / "features"
         self.checkpoints = path / "checkpoints"
+        self.best = path / "best"
+        self.best_weights = self.best / "shard-00000-of-00001.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.trace = path / "trace.json"
         self.tensorboard = path / "tensorboard"
@@ -80,7 +89,8 @@ class RunDirectory:
     def claim(self) -> Iterator[None]:
         """For training. Only the first rank takes the lock, but each checks, so that none starts alone."""
         lock = FileLock(self.path / ".lock", timeout=0)
-        replaced = (self.recipe, self.resolved_recipe, self.metrics, self.checkpoints, self.trace, self.split)
+        replaced = [self.recipe, self.resolved_recipe, self.metrics, self.checkpoints, self.trace, self.split]
+        replaced += [self.best_weights]
         remedy = "choose another output_dir."
         try:
             # Listed first: a run that starts meanwhile writes its recipe before its other files.
@@ -211,20 +221,14 @@ class RunDirectory:
             return self.read_split()[0]
         for step in reversed(self.saved_steps()):
             with suppress(UserError, LookupError):  # resuming says what is wrong with it
-                return self.read_identity(step)["the tokenised data's fingerprint"]
+                return self.read_identity(step)[DATA_KEY]
         return None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08}"
 
     def shards(self, step: int) -> list[Path]:
-        """A checkpoint's files in order, or none if any is missing."""
-        try:
-            files = sorted(self.checkpoint(step).iterdir())
-        except FileNotFoundError:  # another rank has just removed it
-            return []
-        paths = [path for path in files if path.match("shard-*-of-?????.safetensors")]
-        return paths if paths and len(paths) == int(paths[0].stem.rpartition("-")[2]) else []
+        return shards_in(self.checkpoint(step))
 
     def begun_steps(self) -> list[int]:
         """The steps that have a checkpoint, whole or not, in order."""
@@ -235,11 +239,13 @@ class RunDirectory:
 
     def read_identity(self, step: int) -> dict[str, Any]:
         """What a checkpoint was made from. Version 1 knew models by name, and not by fingerprint."""
-        with open_shard(self.shards(step)[0], "np") as shard:
-            header = shard.metadata() or {}
-        if (version := header.get("version")) not in ("1", CHECKPOINT_VERSION):
-            raise UserError(f"{self.checkpoint(step)} has format {version}. Upgrade Draftsmith to read it.")
-        return json.loads(header["identity"])
+        return read_header(self.shards(step)[0])["identity"]
+
+    def read_best(self) -> dict[str, Any] | None:
+        """The validation of the draft in `best/`, with its `step`."""
+        with suppress(UserError, LookupError):
+            return read_header(self.best_weights)["validation"]
+        return None
 
     def read_result(self, name: str) -> dict[str, Any] | None:
         """Its `draftsmith` key says which draft and target it was measured on."""
@@ -248,6 +254,32 @@ class RunDirectory:
             return result if result["draftsmith"]["format_version"] in (1, RESULT_VERSION) else None
         except (OSError, ValueError, LookupError, TypeError):
             return None
+
+
+def is_checkpoint(source: str | Path) -> bool:
+    """Whether this is a folder of a run's shards, whole or not."""
+    return any(Path(source).expanduser().glob("shard-?????-of-?????.safetensors*"))
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """A checkpoint's files in order, or none if any is missing."""
+    try:
+        files = sorted(folder.iterdir())
+    except FileNotFoundError:  # another rank has just removed it
+        return []
+    paths = [path for path in files if path.match("shard-*-of-?????.safetensors")]
+    return paths if paths and len(paths) == int(paths[0].stem.rpartition("-")[2]) else []
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """A shard's `identity`, and its `draft` config and `validation` if it has them."""
+    with open_shard(path, "np") as shard:
+        stored = shard.metadata() or {}
+    if (version := stored.get("version")) not in ("1", CHECKPOINT_VERSION):
+        raise UserError(f"{path.parent} has format {version}. Upgrade Draftsmith to read it.")
+    header = {key: json.loads(stored[key]) for key in ("identity", "draft", "validation") if key in stored}
+    identity = {RENAMED_KEYS.get(key, key): value for key, value in header["identity"].items()}
+    return header | {"identity": identity}
 
 
 def open_shard(path: Path, framework: str) -> safe_open:
@@ -270,6 +302,7 @@ OWN_NAMES = re.compile(
         | cache\.lock
         | held-out-[0-9a-f]{{8}}\.jsonl
         | split\.safetensors
+        | best/shard-00000-of-00001\.safetensors
         | [^/]+\.unused-[0-9a-f]{{8}}
         | logs/(bench|regenerate)-[\w-]+\.log
     )(\.partial)?$""",

@@ -30,6 +30,7 @@ from draftsmith.recipe.schema import EngineSection
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.redaction import redact
 from draftsmith.report.identity import identify_draft
+from draftsmith.run_directory import is_checkpoint
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.target.info import read_target
@@ -93,6 +94,10 @@ class _Bench:
         self.chats = read_prompts(subject.prompts)
         self.info = read_target(subject.target)
         self.template = load_template(subject.target, subject.chat_template, subject.template_options)
+        if subject.draft and is_checkpoint(subject.draft):
+            raise UserError(
+                f"{subject.draft} is a checkpoint, which no engine loads. Run `draftsmith convert` on it."
+            )
         self.checkpoint = read_draft(subject.draft, self.info) if subject.draft else None
         self.is_export = bool(subject.draft and "draftsmith" in read_json(fetch(subject.draft) / CONFIG))
         self.draft_id = identify_draft(subject.draft) if subject.draft else None

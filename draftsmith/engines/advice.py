@@ -10,6 +10,7 @@ from draftsmith.engines.adapter import Runtime
 from draftsmith.engines.registry import RUNTIMES, SERVING_ENGINES
 from draftsmith.errors import UserError
 from draftsmith.models.config import DraftConfig, ShippedConfig
+from draftsmith.run_directory import is_checkpoint
 from draftsmith.target.aux_states import residual_streams
 from draftsmith.target.info import TargetInfo, names_its_architecture, target_architecture
 from draftsmith.target.merge import merged_in_shell
@@ -104,6 +105,8 @@ def serve_commands(
     folder: str | Path, config: DraftConfig, target: TargetInfo, target_name: str | None = None
 ) -> dict[str, str]:
     """A shell command for each engine that can serve the draft in `folder`."""
+    if is_checkpoint(folder):
+        return {}
     problems = serving_problems(config, target)
     weights = merged_in_shell(target.adapter, target_name) if target.adapter else None
     return {

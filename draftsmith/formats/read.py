@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from draftsmith.errors import UserError
 from draftsmith.formats import draft_files
 from draftsmith.formats.keys import read_own_section
+from draftsmith.formats.run_checkpoint import read_run_config, read_run_tensors
 from draftsmith.formats.shipped import find_shipped, read_shipped
 from draftsmith.formats.tensors import check_tensors, drop_redundant, to_own_names
 from draftsmith.formats.translate import check_config, read_config
@@ -19,6 +21,7 @@ from draftsmith.models.draft import Draft
 from draftsmith.models.linear import Role, matrices
 from draftsmith.models.registry import build, build_empty
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.run_directory import TARGET_KEY, is_checkpoint, read_header, shards_in
 from draftsmith.target.embedding_and_head import load_embedding_and_head
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.info import TargetInfo
@@ -60,6 +63,8 @@ def read_draft(source: str, target: TargetInfo, aux_layers: Sequence[int] | None
 
 
 def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] | None = None) -> Checkpoint:
+    if is_checkpoint(source):
+        return _read_from_run(source, target, aux_layers)
     config_json = draft_files.read_json(draft_files.fetch(source) / draft_files.CONFIG)
     if shipped := find_shipped(config_json, target):
         return _read_shipped(source, shipped, config_json)
@@ -77,6 +82,28 @@ def read_checkpoint(source: str, target: TargetInfo, aux_layers: Sequence[int] |
     drop_redundant(config, tensors)
     check_tensors(config, tensors)
     return Checkpoint(config, tensors, keys.draftsmith.target_fingerprint if keys.draftsmith else None)
+
+
+def read_only_config(source: str, target: TargetInfo, aux_layers: Sequence[int] | None) -> DraftConfig:
+    """Without fetching any weights."""
+    if is_checkpoint(source):
+        config = read_run_config(Path(source).expanduser(), target)
+        config = replace(config, aux_layers=tuple(sorted(aux_layers or config.aux_layers)))
+        config.check()
+        return config
+    config_json = draft_files.read_json(draft_files.fetch(source) / draft_files.CONFIG)
+    return read_config(config_json, target, aux_layers)
+
+
+def _read_from_run(source: str, target: TargetInfo, aux_layers: Sequence[int] | None) -> Checkpoint:
+    folder, config = Path(source).expanduser(), read_only_config(source, target, aux_layers)
+    tensors = read_run_tensors(
+        folder,
+        config,
+        lambda start, teacher: load_draft(read_draft(start, target, config.aux_layers), teacher),
+    )
+    check_tensors(config, tensors)
+    return Checkpoint(config, tensors, read_header(shards_in(folder)[0])["identity"].get(TARGET_KEY))
 
 
 def read_targets_own(config: ShippedConfig, target: TargetInfo) -> Checkpoint:

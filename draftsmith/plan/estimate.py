@@ -127,11 +127,13 @@ def _storage(
     """Host memory and disk, and the samples whose hidden states are kept."""
     recipe, job, data = setting.recipe, setting.job, setting.workload
     host = host_bytes(job, estimate, data.forest.widest, min(setting.ranks, NODE_GPUS))
+    export = export_bytes(job.config)
+    frozen = max(export - estimate.gradients // 2, 0)  # a trained weight has 4 bytes of gradient
+    checkpoint = (recipe.parallel.shards or setting.ranks) * estimate.state + frozen
     disk = {
-        "checkpoints": (recipe.train.keep_checkpoints + 1)
-        * (recipe.parallel.shards or setting.ranks)
-        * estimate.state,
-        "draft": export_bytes(job.config),
+        "checkpoints": (recipe.train.keep_checkpoints + 1) * checkpoint,
+        "best_draft": estimate.gradients + frozen,
+        "draft": export,
     }
     storage = {"host_bytes": host, "disk_bytes": disk}
     if recipe.engine.backend == "cache":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from draftsmith.models.registry import config_classes
 from draftsmith.recipe.schema import TargetSection
+from draftsmith.run_directory import is_checkpoint
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.target.weight_files import find_config
 
@@ -16,10 +17,11 @@ WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "mask_embedding.pt")
 def identify_draft(draft: str | Path) -> str:
     """A hash of a folder's config and weights. A Hub id stands for itself, with its commit."""
     folder = Path(draft).expanduser()
-    if not (folder / "config.json").is_file():
+    has_config = (folder / "config.json").is_file()
+    if not has_config and not is_checkpoint(folder):
         cached = find_config(str(draft))
         return f"{draft}@{cached.parent.name}" if cached else str(draft)
-    digest = hashlib.sha256(_config_without_target(folder))
+    digest = hashlib.sha256(_config_without_target(folder) if has_config else b"")
     for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
         with path.open("rb") as file:
             if path.suffix == ".safetensors":  # the header's order varies between saves of equal weights

@@ -20,6 +20,7 @@ from draftsmith.features.backends import open_source
 from draftsmith.features.cache.reuse import Reuse
 from draftsmith.features.final_only import FinalOnlySource
 from draftsmith.formats.card import training_facts
+from draftsmith.formats.read import read_checkpoint
 from draftsmith.formats.write import check_destination
 from draftsmith.launcher import end_with_launcher
 from draftsmith.models.config import DraftConfig
@@ -47,6 +48,7 @@ from draftsmith.train.loop import Loop
 from draftsmith.train.scoring import needs_teacher
 from draftsmith.train.tracking import Tracker, check_trackers
 from draftsmith.train.trainer import Trainer
+from draftsmith.train.verdicts import find_better_step
 from draftsmith.train.work import SampleWork
 from draftsmith.wording import count
 
@@ -182,6 +184,7 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
         untouched = {} if steps else draft.state_dict()  # before the trainer rounds it to its precision
         trainer = Trainer(draft, objective, section, world, Backend(job.kernels) if job.kernels else None)
         health = Health(trainer)
+        checkpoints.describe(draft)
         if start:
             checkpoints.restore(start, trainer.optimizer)
         parameters = sum(weight.numel() for weight in draft.parameters())
@@ -202,6 +205,8 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
     masters = trainer.optimizer.whole_masters()
     if world.is_first:
         tensors = {name: tensor.cpu() for name, tensor in (draft.state_dict() | masters | untouched).items()}
+        if best_step := find_better_step(checkpoints.run, loop.latest, steps):
+            steps, tensors = best_step, read_checkpoint(str(checkpoints.run.best), job.target).tensors
         _export(job, draft.config, tensors, steps, schedule.tokens)
 
 

@@ -2,6 +2,9 @@
 
 A shard appears by rename once it is on disk, and a checkpoint counts once all K are there. So ranks
 write in the background without talking to each other, and a kill at any moment loses only that save.
+The first shard also holds what training never changes, so that a checkpoint is a whole draft.
+
+`best/` has the same form, with one shard and no optimiser state.
 """
 
 import json
@@ -11,6 +14,8 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,17 +26,12 @@ from torch import Tensor
 from draftsmith.atomic import flush, replacing
 from draftsmith.distributed.world import World
 from draftsmith.errors import UserError
-from draftsmith.run_directory import CHECKPOINT_VERSION, RunDirectory, open_shard
+from draftsmith.formats.run_checkpoint import as_exported
+from draftsmith.models.draft import Draft
+from draftsmith.run_directory import CHECKPOINT_VERSION, TARGET_KEY, RunDirectory, open_shard
 from draftsmith.train.optimizer import Optimizer
 
 logger = logging.getLogger(__name__)
-
-TARGET_KEY = "the fingerprint of the target's weights and end tokens"
-RENAMED_KEYS = {  # since version 1
-    "the draft's width": "the draft's hidden_size",
-    "the draft's target_width": "the draft's target_hidden_size",
-    "the draft's conv_taps": "the draft's conv_kernel_size",
-}
 
 
 class Checkpoints:
@@ -39,6 +39,8 @@ class Checkpoints:
         self.run, self.keep, self.world = run, keep, world
         self._identity: dict[str, Any] = {}
         self._start = 0
+        self._draft: Draft | None = None
+        self._best: dict[str, Any] | None = None  # known to the first rank
         self._record: Callable[[], None] | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: list[Future] = []
@@ -64,14 +66,37 @@ class Checkpoints:
                 if step > start:
                     logger.warning("%s was never finished. Going on from step %d.", path, start)
                 shutil.rmtree(path)
+            if not start:
+                self.run.best_weights.unlink(missing_ok=True)
+            self._best = self.run.read_best()
         self.world.barrier()
+
+    def describe(self, draft: Draft) -> None:
+        """The draft whose config and frozen tensors go into each checkpoint."""
+        self._draft = draft
 
     def save(self, step: int, optimizer: Optimizer) -> None:
         """Returns once the state is copied. It is written in the background, and `wait` raises any error."""
         self.wait()
         if self.world.replicas.rank == 0:
             state = {key: tensor.to("cpu", copy=True) for key, tensor in optimizer.state().items()}
-            self._pending.append(self._writer.submit(self._write, step, state))
+            shards = self.world.shards
+            path = self.run.checkpoint(step) / f"shard-{shards.rank:05}-of-{shards.size:05}.safetensors"
+            state |= self._frozen(optimizer) if shards.rank == 0 else {}
+            self._pending.append(self._writer.submit(self._write, path, state))
+
+    def keep_if_best(self, step: int, validation: dict[str, Any], optimizer: Optimizer) -> None:
+        """By acceptance length, and then by loss. Every rank must call it."""
+        is_best = self.world.is_first and (not self._best or _merit(validation) > _merit(self._best))
+        if not self.world.all_reduce_max(int(is_best)):
+            return
+        self.wait()  # or copies could pile up in host memory
+        state = {f"{name}/master": master for name, master in optimizer.whole_masters().items()}
+        if self.world.is_first:
+            self._best, state = validation | {"step": step}, state | self._frozen(optimizer)
+            self._pending.append(
+                self._writer.submit(self._write, self.run.best_weights, state, validation=self._best)
+            )
 
     def record_settings(self, healthy_step: int) -> None:
         if self._record and healthy_step > self._start:
@@ -121,15 +146,24 @@ class Checkpoints:
                     offset += rows
         optimizer.publish()
 
-    def _write(self, step: int, state: dict[str, Tensor]) -> None:
-        shards = self.world.shards
-        path = self.run.checkpoint(step) / f"shard-{shards.rank:05}-of-{shards.size:05}.safetensors"
-        header = {"version": CHECKPOINT_VERSION, "identity": json.dumps(self._identity)}
+    def _frozen(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        if not self._draft:
+            return {}
+        frozen = {
+            key: each.cpu() for key, each in self._draft.state_dict().items() if key not in optimizer.weights
+        }
+        return {f"{name}/frozen": each for name, each in as_exported(self._draft.config, frozen).items()}
+
+    def _write(self, path: Path, state: dict[str, Tensor], **facts: Any) -> None:
+        facts["identity"] = self._identity
+        if self._draft:
+            facts["draft"] = asdict(self._draft.config) | {"algorithm": self._draft.config.algorithm}
+        header = {"version": CHECKPOINT_VERSION} | {key: json.dumps(value) for key, value in facts.items()}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial:
                 save_file(state, partial, header)
-            flush(self.run.checkpoints)
+            flush(path.parent.parent)
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"Cannot write {path}: {error}. Earlier checkpoints are whole: mend that, and run again."
@@ -153,7 +187,7 @@ class Checkpoints:
 
     def check_identity(self, step: int, identity: dict[str, Any]) -> None:
         """Refuse a checkpoint that differs in any of these."""
-        saved = {RENAMED_KEYS.get(key, key): value for key, value in self.run.read_identity(step).items()}
+        saved = self.run.read_identity(step)
         changes = "".join(
             f"\n  {key} was {saved[key]}, and is now {value}"
             for key, value in json.loads(json.dumps(identity)).items()  # as it would be stored
@@ -165,3 +199,7 @@ class Checkpoints:
                 f"{self.run.checkpoint(step)} belongs to another run:{changes}\nUndo the change to resume, "
                 f"or choose another output_dir for a new run.{warm_start if self.run.draft.exists() else ''}"
             )
+
+
+def _merit(validation: dict[str, Any]) -> tuple[float, float]:
+    return validation["acceptance_length"], -validation["loss"]

@@ -10,20 +10,18 @@ from draftsmith.data.schedule import Schedule
 from draftsmith.data.template import load_tokenizer
 from draftsmith.engines import advice
 from draftsmith.errors import UserError
-from draftsmith.formats import draft_files
+from draftsmith.formats.read import read_only_config
 from draftsmith.formats.shipped import check_shipped
-from draftsmith.formats.translate import read_config
 from draftsmith.models.config import DraftConfig, ShippedConfig
 from draftsmith.models.initialise import check_warm_start
 from draftsmith.models.registry import config_class
 from draftsmith.models.resolve import resolve_config, resolve_objective
 from draftsmith.ops.backend import KernelChoice
 from draftsmith.recipe.schema import Recipe
-from draftsmith.run_directory import RunDirectory
+from draftsmith.run_directory import DATA_KEY, TARGET_KEY, RunDirectory, is_checkpoint
 from draftsmith.target.embedding_and_head import check_head
 from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
-from draftsmith.train.checkpoints import TARGET_KEY
 from draftsmith.train.step_size import choose_step_tokens
 from draftsmith.train.work import Samples, SampleWork, UpdateWork
 
@@ -83,7 +81,7 @@ class Job:
             **{f"train.{key}": value for key, value in fixed.items()},
         }
         if corpus:
-            identity["the tokenised data's fingerprint"] = corpus.fingerprint
+            identity[DATA_KEY] = corpus.fingerprint
             identity[STEP_SIZE] = self.schedule(corpus)[0].tokens_per_step
         return identity
 
@@ -114,15 +112,14 @@ def describe_shapes(recipe: Recipe) -> Job:
     section, target, loaded = recipe.draft, read_target(recipe.target), None
     if section.init_from:
         try:
-            config_json = draft_files.read_json(draft_files.fetch(section.init_from) / draft_files.CONFIG)
-            loaded = read_config(config_json, target, section.aux_layers)
+            loaded = read_only_config(section.init_from, target, section.aux_layers)
         except UserError as error:
             raise UserError(f"Cannot use the draft {section.init_from}. {error}") from None
     elif "mask_token_id" in config_class(section.algorithm).defaults.options:
         section = section.model_copy(update={"mask_token_id": section.mask_token_id or 0})
     config = resolve_config(section, target, None, loaded)
     _check_target(recipe, config, target, will_load=False)
-    if isinstance(config, ShippedConfig):
+    if isinstance(config, ShippedConfig) and not (section.init_from and is_checkpoint(section.init_from)):
         base = target.adapter.base.model if target.adapter else target.name
         check_shipped(section.init_from or base, config)
     return Job(_resolved(recipe, config), target, config, None)

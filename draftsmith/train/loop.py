@@ -37,6 +37,7 @@ class Loop:
     saved: int = 0  # the step of the newest checkpoint
     validated: int = 0  # the step of the last validation
     is_on_trial: bool = False  # the newest checkpoint
+    latest: Metrics | None = None  # the last validation since this start
     baselines: dict[int, Metrics] = field(default_factory=dict)  # validations from before it trained, by step
 
     def run(self, start: int, steps: int) -> None:
@@ -67,6 +68,7 @@ class Loop:
                     self._after_step(lr, is_end=self.step == steps, is_stopping=bool(stop_signal))
                 if not stop_signal and self.validated < self.step and self.feed.corpus.can_validate:
                     self._validate(is_end=True)  # no loss has told of the last update yet
+                    self._keep_if_best()
             except SourceFailure:
                 # A scheduler's signal ends the engines too, which is then no fault.
                 stop_signal = world.all_reduce_max(requested_stop())
@@ -108,6 +110,12 @@ class Loop:
         if validates and len(self.feed.corpus.validation):
             metrics["validation"] = self._validate(is_end)
         self.tracker.log(self.step, metrics | {"depth": self.trainer.tiling.depth})
+        if "validation" in metrics:
+            self._keep_if_best()
+
+    def _keep_if_best(self) -> None:
+        if self.latest and len(self.feed.corpus.validation) and not self.health.problem:
+            self.checkpoints.keep_if_best(self.step, self.latest, self.trainer.optimizer)
 
     def _save(self) -> None:
         if self.step > self.saved and not self.health.problem:
@@ -141,7 +149,10 @@ class Loop:
         start = self.checkpoints.latest()
         sequel = f"resumes from step {start}, its last healthy checkpoint" if start else "starts again"
         stop = f"Training stopped at step {self.step}, and exported nothing"
-        return UserError(f"{stop}, because {failure}. The run then {sequel}.")
+        message = f"{stop}, because {failure}. The run then {sequel}."
+        if best := self.checkpoints.run.read_best():
+            message += f" Its best draft so far, of step {best['step']}, is in {self.checkpoints.run.best}."
+        return UserError(message)
 
     def _validate(self, is_end: bool = False) -> Metrics:
         held_out = self.feed.corpus.validation
@@ -150,7 +161,7 @@ class Loop:
         self.health.judge(metrics["loss"])
         if is_end and not self.health.problem:
             self.health.problem = find_regression(self.baselines, metrics)
-        self.validated = self.step
+        self.validated, self.latest = self.step, metrics
         return metrics
 
     def _find_baselines(self) -> None:
@@ -165,3 +176,4 @@ class Loop:
         self.baselines = {step: logged[step] for step in (0, max(logged))}
         if not self.checkpoints.knows_target(self.step):
             check_same_target(logged[0], self._validate(), self.recipe)
+            self._keep_if_best()

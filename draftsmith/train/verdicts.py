@@ -64,3 +64,15 @@ def find_regression(earlier: dict[int, Metrics], last: Metrics) -> str | None:
             return finding
         logger.warning("After training, %s. Try a lower train.lr, or more data.", finding)
     return None
+
+
+def find_better_step(run: RunDirectory, last: Metrics | None, steps: int) -> int | None:
+    """That of the draft in `best/`, if it should be exported in place of the last step's."""
+    best = run.read_best()
+    if not best or not last or best["acceptance_length"] - last["acceptance_length"] <= ACCEPTANCE_NOISE:
+        return None
+    logger.warning(
+        f"The export is the draft of step {best['step']}, whose acceptance length was "
+        f"{best['acceptance_length']:.2f}. By step {steps} it fell to {last['acceptance_length']:.2f}."
+    )
+    return best["step"]

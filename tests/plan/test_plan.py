@@ -85,8 +85,10 @@ def test_the_plan_is_that_of_the_run(run_plan, recipe_file):
     )
     assert plan["feature_bytes_per_token"] == 4 * 32 * 4
     assert plan["fits"] and not plan["assumptions"]
-    checkpoint = sum(path.stat().st_size for path in recipe.output_dir.glob("checkpoints/*/*"))
-    assert plan["disk_bytes"]["checkpoints"] == pytest.approx(3 * checkpoint, rel=0.05)
+    for name, pattern, copies in (("checkpoints", "checkpoints/*/*", 3), ("best_draft", "best/*", 1)):
+        [shard] = recipe.output_dir.glob(pattern)
+        size = sum(each.nbytes for each in load_file(shard).values())
+        assert plan["disk_bytes"][name] == pytest.approx(copies * size, rel=0.05)
 
 
 def test_the_text_has_each_part_and_says_what_it_assumed(run_plan):

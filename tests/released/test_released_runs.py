@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith.cli import main
@@ -171,3 +172,28 @@ def test_weights_that_are_newer_than_what_was_made_from_them_are_pointed_out(nam
     assert ("are newer than" in capsys.readouterr().err) == is_newer
     if name == "dflash":  # an upgraded cache would vouch for these weights ever after
         assert json.loads(Path("dflash/features/cache.json").read_text())["version"] == (1 if is_newer else 2)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash2", "dspark", "finished"])
+def test_a_checkpoint_converts_to_its_trained_weights_and_the_frozen_ones_of_its_run(name):
+    exported = load_file(shutil.move(f"{name}/draft", "exported") + "/model.safetensors")
+    [checkpoint] = Path(name).glob("checkpoints/*")
+    run("convert", str(checkpoint), "converted", "--target=target")
+    [shard] = checkpoint.iterdir()
+    trained = {
+        key.removesuffix("/master").replace("layers.0", "midlayer" if name == "eagle3" else "layers.0"): each
+        for key, each in load_file(shard).items()
+        if key.endswith("/master")
+    }
+    expected = exported | {key: each.bfloat16() for key, each in trained.items()}  # the export may be later
+    torch.testing.assert_close(load_file("converted/model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_checkpoint_whose_vocabulary_cannot_be_made_again_is_refused():
+    shutil.copytree("eagle3/checkpoints/step-00000004", "moved")
+    with pytest.raises(SystemExit, match="Put it back in that run's checkpoints folder"):
+        main(["convert", "moved", "converted", "--target=target"])
+    chats = Path("eagle3/regenerated.jsonl")
+    chats.write_text(chats.read_text().replace("red", "pink"))
+    with pytest.raises(SystemExit, match="The data has changed"):
+        main(["convert", "eagle3/checkpoints/step-00000004", "converted", "--target=target"])

@@ -7,13 +7,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from draftsmith.errors import UserError
-from draftsmith.formats import read_draft
+from draftsmith.formats import convert, read_draft
 from draftsmith.run.capture import capture
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory
 from draftsmith.train.job import describe, describe_shapes
 from tests import mtp_targets
 from tests.features.helpers import Engine, Master, require_mooncake, using
+from tests.run.test_best_draft import assert_same_draft
 from tests.run.test_run import run_json
 from tests.runs import metrics_of, recipe_with, write_recipe
 
@@ -109,3 +110,11 @@ def test_a_lora_target_starts_from_its_bases_head(tmp_path):
     target = describe(recipe).target
     exported, shipped = (read_draft(source, target).tensors for source in (train(recipe), base))
     torch.testing.assert_close(exported, shipped, rtol=0, atol=0)
+
+
+def test_a_checkpoint_holds_the_whole_head(tmp_path):
+    target = mtp_targets.save_with_head("glm4_moe", tmp_path / "target")
+    recipe = recipe_with(write_recipe(tmp_path, target), *MTP, "train.max_steps=1")
+    export = train(recipe)
+    convert(str(RunDirectory.of(recipe).checkpoint(1)), tmp_path / "converted", recipe.target)
+    assert_same_draft(tmp_path / "converted", export)
