@@ -23,6 +23,7 @@ from draftsmith.recipe.yaml_file import RESOLVED_RECIPE, RUN_MARK, RUN_RECIPE, l
 from draftsmith.redaction import without_secrets
 
 SPLIT_VERSION, CHECKPOINT_VERSION, RESULT_VERSION = "1", "2", 2
+STATUS_VERSION = 1
 READERS_VERSION = "2"  # raise it when the same rows would give other tokens
 RECIPE_HEADER = f"{RUN_MARK} (format 2)"
 RESULTS = ("eval", "bench")
@@ -51,6 +52,7 @@ class RunDirectory:
         self.best = path / "best"
         self.best_weights = self.best / "shard-00000-of-00001.safetensors"
         self.metrics = path / "metrics.jsonl"
+        self.status = path / "run-status.json"  # for the report: how the run stands, and its warnings
         self.trace = path / "trace.json"
         self.tensorboard = path / "tensorboard"
         self.wandb_id = path / "wandb-run-id"
@@ -90,7 +92,7 @@ class RunDirectory:
         """For training. Only the first rank takes the lock, but each checks, so that none starts alone."""
         lock = FileLock(self.path / ".lock", timeout=0)
         replaced = [self.recipe, self.resolved_recipe, self.metrics, self.checkpoints, self.trace, self.split]
-        replaced += [self.best_weights]
+        replaced += [self.best_weights, self.status]
         remedy = "choose another output_dir."
         try:
             # Listed first: a run that starts meanwhile writes its recipe before its other files.
@@ -185,6 +187,17 @@ class RunDirectory:
                 if line["step"] <= last_step and line.get("validation", {}).get("loss") is not None:
                     found[line["step"]] = line["validation"]
         return found
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        stamp = {"draftsmith": {"format_version": STATUS_VERSION}}
+        write_whole(self.status, json.dumps(stamp | status, indent=2).encode())
+
+    def read_status(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            status = json.loads(self.status.read_bytes())
+            if status["draftsmith"]["format_version"] == STATUS_VERSION:
+                return status
+        return {}
 
     def held_out(self, fingerprint: str) -> Path:
         """The chats that a corpus holds out. Later edits to its sources do not reach this copy."""
@@ -310,7 +323,7 @@ OWN_NAMES = re.compile(
 )
 # Files with common names, and what ours hold within their first or last bytes.
 MARKS = {
-    **dict.fromkeys(["config.json", "eval.json", "bench.json"], b'"draftsmith": {'),
+    **dict.fromkeys(["config.json", "eval.json", "bench.json", "run-status.json"], b'"draftsmith": {'),
     "cache.json": b'"aux_layers": [',
     "report.html": b"<!-- Written by Draftsmith.",
 }

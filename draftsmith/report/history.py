@@ -4,8 +4,9 @@ import json
 import math
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
+
+from draftsmith.run_directory import RunDirectory
 
 CURVES = ("loss", "acceptance_length")
 MAX_POINTS = 400
@@ -40,7 +41,8 @@ class Curve:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, status: dict[str, Any], best: dict[str, Any] | None) -> None:
+        self.status, self.best = status, best  # as the run directory gives them
         self.steps = 0
         self.tokens = 0.0
         self.seconds: dict[str, float] = defaultdict(float)  # by part of a step
@@ -68,11 +70,11 @@ class History:
             self.steps = step
 
 
-def read_history(path: Path) -> History | None:
-    if not path.is_file():
+def read_history(run: RunDirectory) -> History | None:
+    if not run.metrics.is_file():
         return None
-    history = History()
-    with path.open("rb") as file:
+    history = History(run.read_status(), run.read_best())
+    with run.metrics.open("rb") as file:
         for line in file:
             with suppress(ValueError, LookupError, TypeError):  # such as a line that a run is still writing
                 history.add(json.loads(line))

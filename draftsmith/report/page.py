@@ -27,6 +27,7 @@ from draftsmith.report.comparison import (
 )
 from draftsmith.report.history import read_history
 from draftsmith.report.identity import identify_draft, identify_target
+from draftsmith.report.outlook import outlook
 from draftsmith.run_directory import RESULT_VERSION, RESULTS, RunDirectory
 from draftsmith.target.fingerprint import find_fingerprint
 from draftsmith.wording import describe_sampling
@@ -62,6 +63,7 @@ def write_report(run: RunDirectory, serve_commands: dict[str, str] | None = None
     )
     environment.globals.update(
         chart=chart,
+        outlook=outlook,
         outcome=verdict.outcome,
         pieces=pieces,
         engine_names=RUNTIME_NAMES,
@@ -115,7 +117,7 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "target": target,
         "draft": draft,
         "recipe": recipe,
-        "history": read_history(run.metrics) if recipe else None,
+        "history": read_history(run) if recipe else None,
         "evaluation": current.get("eval"),
         "comparison": Comparison.of(compared) if len(compared) > 1 else None,
         # The card is published, so it says nothing of the user's other prompts.

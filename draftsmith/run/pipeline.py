@@ -34,7 +34,7 @@ from draftsmith.plan.workload import Workload
 from draftsmith.recipe.schema import Recipe
 from draftsmith.recipe.yaml_file import check_no_secret_is_masked
 from draftsmith.regenerate.regeneration import regenerate
-from draftsmith.report.page import write_report
+from draftsmith.run.live_report import LiveReport
 from draftsmith.run.memory_check import choose_reuse, explain_out_of_memory, fit_to_device, log_peak
 from draftsmith.run.preflight import preflight
 from draftsmith.run_directory import RunDirectory
@@ -60,6 +60,11 @@ logger = logging.getLogger(__name__)
 
 def train(recipe: Recipe) -> Path:
     """Train, or resume, and return the folder of the exported draft."""
+    with LiveReport(RunDirectory.of(recipe)).listening() as report:
+        return _run(recipe, report)
+
+
+def _run(recipe: Recipe, report: LiveReport) -> Path:
     end_with_launcher()
     check_trackers(recipe)
     if recipe.engine.backend not in ("local", "cache"):
@@ -70,7 +75,7 @@ def train(recipe: Recipe) -> Path:
     check_layout(recipe.parallel, world_size(), job.config.heads)
     choose_device()
     run = RunDirectory.of(recipe)
-    with run.claim(), join_world(recipe.parallel) as world:
+    with run.claim(), join_world(recipe.parallel) as world, report.recording_failure():
         check_destination(run.draft)
         checkpoints = Checkpoints(run, recipe.train.keep_checkpoints, world)
         if start := checkpoints.latest():
@@ -95,7 +100,7 @@ def train(recipe: Recipe) -> Path:
             reuse = choose_reuse(job, estimate, Workload.of(corpus), world, start)
             if reuse and estimate:
                 estimate = with_read_ahead(job, estimate, longest)
-            _train(job, corpus, checkpoints, start, reuse)
+            _train(job, corpus, checkpoints, start, reuse, report)
         except torch.OutOfMemoryError as error:
             raise UserError(f"{explain_out_of_memory(estimate, longest)}\n{error}") from None
         if estimate:
@@ -164,7 +169,9 @@ def _record(asked: Recipe, job: Job, corpus: Corpus, checkpoints: Checkpoints, s
         corpus.record_in(checkpoints.run)
 
 
-def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse: Reuse | None) -> None:
+def _train(
+    job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse: Reuse | None, report: LiveReport
+) -> None:
     recipe, section, world = job.recipe, job.recipe.train, checkpoints.world
     schedule, steps = job.schedule(corpus)
     if (samples := len(schedule.sizes) // schedule.steps_per_epoch) < world.data.size:
@@ -198,7 +205,9 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
         inputs = source if job.config.aux_layers else FinalOnlySource(source)
         feed = Feed(corpus, inputs, needs_final, trainer.tiling, section, world, "train", work)
         validation_feed = replace(feed, needs_final=True, name="validation")
-        with Tracker(recipe, start, steps, world.is_first).open() as tracker:
+        if world.is_first:
+            report.begin(start, steps)
+        with Tracker(recipe, start, steps, world.is_first, report.refresh).open() as tracker:
             loop = Loop(trainer, schedule, feed, validation_feed, checkpoints, health, tracker, recipe)
             loop.run(start, steps)
 
@@ -208,6 +217,7 @@ def _train(job: Job, corpus: Corpus, checkpoints: Checkpoints, start: int, reuse
         if best_step := find_better_step(checkpoints.run, loop.latest, steps):
             steps, tensors = best_step, read_checkpoint(str(checkpoints.run.best), job.target).tensors
         _export(job, draft.config, tensors, steps, schedule.tokens)
+        report.finish(steps, serve_commands(checkpoints.run.draft, draft.config, job.target))
 
 
 def _start(job: Job, teacher: Teacher, corpus: Corpus) -> Draft:
@@ -231,5 +241,3 @@ def _export(job: Job, config: DraftConfig, tensors: dict[str, Tensor], steps: in
     dtype = job.loaded.dtype if job.loaded and not steps else torch.bfloat16
     formats.write_draft(run.draft, config, tensors, job.target, facts, dtype, job.fingerprint)
     advice.print_serving_advice(run.draft, config, job.target)
-    commands = serve_commands(run.draft, config, job.target)
-    logger.info("The report is %s", write_report(run, commands))

@@ -32,9 +32,11 @@ def check_trackers(recipe: Recipe) -> None:
 class Tracker:
     """Only the first rank's tracker writes anything."""
 
-    def __init__(self, recipe: Recipe, start: int, steps: int, is_active: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, start: int, steps: int, is_active: bool, on_log: Callable[[], None]
+    ) -> None:
         self.recipe, self.start, self.steps, self.is_active = recipe, start, steps, is_active
-        self.run = RunDirectory.of(recipe)
+        self.run, self.on_log = RunDirectory.of(recipe), on_log
         self.sinks: list[Sink] = []
         console = Console(stderr=True)
         is_shown = is_active and console.is_terminal
@@ -83,6 +85,8 @@ class Tracker:
             shares = " ".join(f"{share:.0%}" for share in validation["acceptance_per_position"])
             length = validation["acceptance_length"]
             logger.info("Validation at step %d: acceptance length %.2f, by position %s", step, length, shares)
+        if step:
+            self.on_log()
 
     def _open_wandb(self, stack: ExitStack) -> Sink:
         import wandb

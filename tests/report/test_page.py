@@ -94,3 +94,28 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
     lines = [logged(step * 200, 1 / step, validation=validation(1.5)) for step in range(1, 5001)]
     path = write_report(RunDirectory(write_run(tmp_path, lines)))
     assert path.stat().st_size < 30_000 and "1,000,000 steps" in Page(path)["training"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out", "lengths", "answer"),
+    [
+        ([3, 2], [3, 2], [1.2, 1.4], "too early"),
+        ([3, 2, 1.5], [3, 2, 1.6], [1.2, 1.4, 1.6], "More steps would help"),
+        ([3, 2, 1], [3, 2, 1.6], [1.2, 1.4, 1.6], "More data would help, and more steps would help less"),
+        ([3, 2, 1], [3, 2, 2], [1.2, 1.4, 1.4], "More data would help, and more steps would not"),
+        (
+            [3, 2, 1.9],
+            [3, 2, 2.2],
+            [1.2, 1.4, 1.3],
+            "would not. The validation loss rose from 2 at step 20 to 2.2",
+        ),
+        ([3, 2, 2.5], [3, 2, 2.5], [1.2, 1.4, 1.3], "train.lr is lower"),
+        ([3, 2, 2], [3, 2, 2], [1.2, 1.4, 1.404], "levelled off"),
+    ],
+)
+def test_the_curves_say_what_would_help(trained, held_out, lengths, answer, tmp_path):
+    lines = [{"step": 0, "validation": validation(1.0, 9.0)}] + [
+        logged(10 * number, loss, validation=validation(*figures))
+        for number, (loss, *figures) in enumerate(zip(trained, lengths, held_out, strict=True), 1)
+    ]
+    assert answer in Page(write_report(RunDirectory(write_run(tmp_path, lines))))["outlook"]
