@@ -48,7 +48,7 @@ def test_a_rehearsal_passes_a_stage_of_each_kind(tmp_path):
     names = ["kernels-256-dflash-fp8", "target-128", "run-eagle3", "step-dflash-chat"]
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks", "gpu", "--rehearse", "--jobs", "2", *names],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env=os.environ | {"OUT": str(tmp_path)},
         capture_output=True,
         text=True,

@@ -255,5 +255,7 @@ def test_a_run_whose_own_services_all_get_a_signal_saves_and_leaves_none(number,
         began = time.monotonic()
         error = trainer.outcome(60)
     assert time.monotonic() - began < 60 and len(started) >= 4 and have_ended(started)
-    assert isinstance(error, UserError) and "Mooncake master" in str(error)
+    # A master takes a moment to end, so the engine may be the first to be missed.
+    causes = ["Mooncake master", "Capturing with the engine"][: 1 + (number == signal.SIGTERM)]
+    assert isinstance(error, UserError) and any(cause in str(error) for cause in causes)
     assert any((recipe.output_dir / "checkpoints").iterdir())  # no regular save was due
