@@ -128,7 +128,7 @@ def train_for(
         spent, step = spent + clock() - began, step + 1
         if spent >= seconds * (len(curve) + 1) / points:
             with held_out.steps([(0, corpus.validation)]) as next_batches:
-                curve.append(round(judge.validate(next_batches())["acceptance_length"], 3))
+                curve.append(round(judge.validate(next_batches())["anchor_acceptance_length"], 3))
     return {"steps": step, "curve": curve}, trainer
 
 

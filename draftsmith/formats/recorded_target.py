@@ -7,7 +7,7 @@ from draftsmith.errors import UserError
 from draftsmith.formats.card import is_hub_id
 from draftsmith.formats.draft_files import CONFIG, fetch, read_json
 from draftsmith.formats.keys import read_own_section
-from draftsmith.run_directory import RunDirectory
+from draftsmith.run_directory import RunDirectory, is_checkpoint
 from draftsmith.target.info import TargetInfo
 from draftsmith.target.lora import is_at_hand
 
@@ -36,6 +36,10 @@ def _published_name(model: str, draft: Path) -> str:
 def recorded_target(draft: str, option: str = "--target") -> dict[str, str | None]:
     """The `model` and `base_model` that a draft was made for. `option` is how a user gives another."""
     run = RunDirectory.of_draft(draft).read_recipe()
+    if is_checkpoint(draft):  # in `best/`, or in a folder of `checkpoints/`
+        above = Path(draft).expanduser().resolve().parents[:2]
+        if not (run := next(filter(None, (RunDirectory(each).read_recipe() for each in above)), None)):
+            raise UserError(f"The checkpoint {draft} is not in its run's folder. Give {option}.")
     trained_for = run.target.model_dump(include={"model", "base_model"}) if run else None
     try:
         folder = fetch(draft)

@@ -61,7 +61,7 @@ def trace_step(job: Job, world: World, pack: Pack, is_gpu: bool, is_training: bo
         trainer = empty_trainer(job, world, Rehearsal(kernels, as_gpu=is_gpu, ledger=ledger))
     resident = ledger.peak = ledger.live
     tiling, real_hidden = trainer.tiling, trainer.draft.hidden
-    micro_batch = plan_pack(pack, tiling, world)
+    micro_batch = plan_pack(pack, tiling if is_training else tiling.for_validation(), world)
     pairs = [int((tile.ranges.stops - tile.ranges.starts).sum()) for tile in micro_batch.tiles]
     last_chunk = micro_batch.tiles[-1].chunks[-1]
     micro_batch = replace(micro_batch, tiles=[replace(micro_batch.tiles[-1], chunks=[last_chunk])])
@@ -112,7 +112,8 @@ def count_operations(job: Job, pack: Pack) -> int:
 
 
 def plan_pack(pack: Pack, tiling: Tiling, world: World) -> MicroBatch:
-    return make_micro_batch(pack, choose_anchors(pack, tiling.anchors, [0]), tiling, META, world.sequence)
+    anchors = choose_anchors(pack, tiling.anchors, [0], tiling.is_consecutive)
+    return make_micro_batch(pack, anchors, tiling, META, world.sequence)
 
 
 def empty_trainer(job: Job, world: World, backend: Rehearsal) -> Trainer:

@@ -77,7 +77,7 @@ def plan_reuse(
         samples = np.flatnonzero(uses >= min_uses)
     if not len(samples):
         return None
-    every = recipe.train.validate_every
+    every = job.validation_interval(data, data.validation)
     if not start or (steps - 1) // every > start // every:  # a validation before the last
         samples = np.concatenate([data.validation, samples])
     # Buffers for reading ahead are rounded up to a power of two.

@@ -260,8 +260,8 @@ class TrainSection(Section):
     """Draft positions that go through the head at once. Affects memory and speed only."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
-    validate_every: PositiveInt = 500
-    """Steps between validations. One more runs at the end."""
+    validate_every: PositiveInt | None = None
+    """Steps between validations. One more runs at the end. Unset: 4 to 40 in a run, by their cost."""
     save_every: PositiveInt = 500
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2

@@ -93,6 +93,7 @@ def _run(recipe: Recipe, report: LiveReport) -> Path:
                 logger.warning("%s", line)
             longest = corpus.forest.widest
             job = job.with_step_size(corpus, world.all.size)
+            job = job.changed("train", validate_every=job.validation_interval(corpus, corpus.validation))
             if not recipe.train.tokens_per_step and not start:
                 _warn_of_few_steps(job, corpus)
             job, estimate = fit_to_device(job, Workload.of(corpus), world)
@@ -204,7 +205,9 @@ def _train(
         work = SampleWork.of(job.config, recipe, corpus) if world.data.size > 1 else None
         inputs = source if job.config.aux_layers else FinalOnlySource(source)
         feed = Feed(corpus, inputs, needs_final, trainer.tiling, section, world, "train", work)
-        validation_feed = replace(feed, needs_final=True, name="validation")
+        validation_feed = replace(
+            feed, needs_final=True, tiling=trainer.tiling.for_validation(), name="validation"
+        )
         if world.is_first:
             report.begin(start, steps)
         with Tracker(recipe, start, steps, world.is_first, report.refresh).open() as tracker:

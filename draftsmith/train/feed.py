@@ -62,7 +62,7 @@ class Feed:
         packs = into_packs(share, forest, self.section.pack_tokens)
         for indices in packs:
             pack = self.corpus.pack(indices)
-            anchors = choose_anchors(pack, tiling.anchors, (self.section.seed, epoch))
+            anchors = choose_anchors(pack, tiling.anchors, (self.section.seed, epoch), tiling.is_consecutive)
             micro_batch = make_micro_batch(pack, anchors, tiling, world.device, world.sequence)
             final_rows = micro_batch.final_rows if self.needs_final else micro_batch.final_rows[:0]
             name = f"{self.name}-{world.data.rank}-{next(self._numbers)}"

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from draftsmith import formats
 from draftsmith.data.corpus import Corpus
 from draftsmith.data.peers import find_peer_cache
@@ -23,6 +25,7 @@ from draftsmith.target.embedding_and_head import check_head
 from draftsmith.target.fingerprint import find_fingerprint, fingerprint_tensors
 from draftsmith.target.info import CaptureSpec, TargetInfo, read_target
 from draftsmith.train.step_size import choose_step_tokens
+from draftsmith.train.validation import default_interval
 from draftsmith.train.work import Samples, SampleWork, UpdateWork
 
 LEARNING_RATES = {"adamw": (5e-4, 0.5), "muon": (1e-3, 0.75)}  # at width 4,096, and its power of 1 / width
@@ -68,6 +71,14 @@ class Job:
         schedule = Schedule(corpus.train, corpus.forest, section.tokens_per_step, section.seed)
         steps = section.epochs * schedule.steps_per_epoch if section.max_steps is None else section.max_steps
         return schedule, steps
+
+    def validation_interval(self, data: Samples, held_out: np.ndarray) -> int:
+        schedule, steps = self.schedule(data)
+        step_tokens, tokens = (
+            schedule.tokens / schedule.steps_per_epoch,
+            int(data.forest.sizes[held_out].sum()),
+        )
+        return self.recipe.train.validate_every or default_interval(steps, step_tokens, tokens)
 
     def identity(self, corpus: Corpus | None = None) -> dict[str, Any]:
         """What a checkpoint must share with the run that resumes from it, as far as it is known yet."""

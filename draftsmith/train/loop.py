@@ -89,7 +89,9 @@ class Loop:
             self.health.read_steps()
             if self.health.bad_steps == 0:
                 self._accept_checkpoint()
-        validates = (self.step % section.validate_every == 0 or is_end) and not is_stopping
+        assert section.validate_every
+        is_due = self.step % section.validate_every == 0 and len(self.feed.corpus.validation) > 0
+        validates = (is_due or is_end) and not is_stopping
         logs = self.step % section.log_every == 0 or validates or is_last
         saves = self.step % section.save_every == 0
         if validates and (saves or is_end):  # first, since a kill may not wait for the validation

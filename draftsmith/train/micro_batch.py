@@ -6,7 +6,7 @@ target's final hidden state at a + j. These are places in a document, and `Pack.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from draftsmith.ops.device import to_device
 from draftsmith.ops.key_rows import KeyRows
 from draftsmith.train.sequence_shards import deal
 
+MIN_VALIDATED_ANCHORS = 512  # enough that it hardly matters where the first round starts
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -27,6 +29,12 @@ class Tiling:
     anchors: int | None  # at most, per sample
     tile_rows: int  # drafted positions: rounds * depth
     chunk_rows: int
+    is_consecutive: bool = False  # a sample with too many anchors gives one stretch of them
+
+    def for_validation(self) -> "Tiling":
+        """Its rounds must be able to follow each other."""
+        anchors = self.anchors and max(self.anchors, MIN_VALIDATED_ANCHORS)
+        return replace(self, anchors=anchors, is_consecutive=True)
 
 
 @dataclass(frozen=True)
@@ -67,14 +75,20 @@ class MicroBatch:
     tiles: list[Tile]
 
 
-def choose_anchors(pack: Pack, limit: int | None, seed: Sequence[int]) -> np.ndarray:
+def choose_anchors(
+    pack: Pack, limit: int | None, seed: Sequence[int], is_consecutive: bool = False
+) -> np.ndarray:
     """Places where an answer token is followed by another. A sample's draw ignores its neighbours."""
     chosen = []
     for sample, start, length in zip(pack.samples, pack.starts, pack.lengths, strict=True):
         mask = pack.mask[start + 1 : start + length]  # an anchor needs a row before it
         anchors = np.flatnonzero(mask[:-1] & mask[1:]) + start + 1
         if limit is not None and len(anchors) > limit:
-            anchors = np.sort(np.random.default_rng([*seed, sample]).choice(anchors, limit, replace=False))
+            random = np.random.default_rng([*seed, sample])
+            if is_consecutive:
+                anchors = anchors[random.integers(len(anchors) - limit + 1) :][:limit]
+            else:
+                anchors = np.sort(random.choice(anchors, limit, replace=False))
         chosen.append(anchors)
     return np.concatenate(chosen)
 

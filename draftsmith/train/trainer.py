@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from draftsmith.distributed.world import World
@@ -12,7 +13,7 @@ from draftsmith.models.config import DraftConfig
 from draftsmith.models.draft import Draft
 from draftsmith.models.linear import Role, matrices
 from draftsmith.ops.backend import Backend, KernelChoice
-from draftsmith.ops.device import has_fast_bf16
+from draftsmith.ops.device import has_fast_bf16, to_device
 from draftsmith.ops.fp8 import ALIGNMENT
 from draftsmith.ops.losses import Objective
 from draftsmith.recipe.schema import TrainSection
@@ -21,6 +22,7 @@ from draftsmith.train.micro_batch import Tiling
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.scoring import Scorer, Totals
 from draftsmith.train.stopwatch import Stopwatch
+from draftsmith.train.validation import decoded_rounds
 
 Metrics = dict[str, Any]
 
@@ -105,14 +107,27 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Batch]) -> Metrics:
-        totals = self._new_totals()
+        """The loss is over all rounds, and acceptance over those that decoding would have run."""
+        totals, group = self._new_totals(), self.scorer.group
+        reached = np.zeros(self.draft.config.depth + 1, np.int64)  # rounds that added over 0, 1, ... tokens
         for batch in batches:
-            self.scorer.score(batch.micro_batch, self._hidden_states_of(batch), totals)
+            advances = self.scorer.score(batch.micro_batch, self._hidden_states_of(batch), totals)
+            added = decoded_rounds(batch.micro_batch, advances, group)
+            if group.rank == 0:
+                reached += (added[:, None] > np.arange(len(reached))).sum(0)
         self._raise_any_failure()
         totals = Totals(self.world.all.all_reduce(totals.values).cpu())
         if not totals.rounds:
             raise UserError("No validation sample has finite hidden states. Set target.dtype=bfloat16.")
-        return _quality(totals) | {"target_agreement": (totals.agreed / totals.rounds).item()}
+        rounds, *accepted = self.world.all.all_reduce(to_device(reached, self.world.device)).tolist()
+        at_every_anchor = _quality(totals)
+        return {
+            "loss": at_every_anchor["loss"],
+            "acceptance_length": 1 + sum(accepted) / rounds,
+            "acceptance_per_position": [each / rounds for each in accepted],
+            "anchor_acceptance_length": at_every_anchor["acceptance_length"],
+            "target_agreement": (totals.agreed / totals.rounds).item(),
+        }
 
     def _hidden_states_of(self, batch: Batch) -> HiddenStates:
         """Once the source has failed, zeros: the other ranks need this one in the step's collectives."""

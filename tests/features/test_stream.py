@@ -191,7 +191,7 @@ def train_as_rank(rank, size, recipe_file, overrides):
 @pytest.mark.parametrize(
     ("tiers", "least", "most"),
     [
-        (["cache.memory_gib=0"], 82, 4 * 21 + 2 * 3),  # four epochs and two validations
+        (["cache.memory_gib=0"], 82, 4 * 21 + 5 * 3),  # four epochs and five validations
         (["cache.memory_gib=0.0002", "cache.disk_gib=0.0002"], 25, 62),
         ([], 24, 24),
     ],

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from draftsmith.cli import main
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.formats import convert
+from draftsmith.formats.recorded_target import recorded_target
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory, open_shard
 from draftsmith.train.job import describe_shapes
@@ -66,6 +67,8 @@ def test_a_checkpoint_copied_out_of_its_run_is_the_exported_draft(option, recipe
         rows = {key: each.tensor_split(3)[rank] for key, each in tensors.items() if key.endswith("/master")}
         rows |= {key: each for key, each in tensors.items() if key.endswith("/frozen") and not rank}
         save_file(rows, copy / f"shard-{rank:05}-of-00003.safetensors", header)
+    for folder in (run.best, run.checkpoint(2)):
+        assert recorded_target(str(folder))["model"] == recipe.target.model
     shutil.rmtree(run.checkpoints)
 
     warm = recipe_with(
