@@ -11,6 +11,7 @@ from draftsmith.cli import main
 from draftsmith.errors import Interrupted, UserError
 from draftsmith.formats import convert
 from draftsmith.formats.recorded_target import recorded_target
+from draftsmith.report.identity import identify_draft
 from draftsmith.run.pipeline import train
 from draftsmith.run_directory import RunDirectory, open_shard
 from draftsmith.train.job import describe_shapes
@@ -22,7 +23,7 @@ from tests.runs import recipe_with
 def assert_same_draft(one, other):
     weights = [load_file(folder / "model.safetensors") for folder in (one, other)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert (one / "config.json").read_text() == (other / "config.json").read_text()
+    assert identify_draft(one) == identify_draft(other)
 
 
 @pytest.mark.parametrize(("last", "exported"), [(1.2, 2), (1.48, 5)])
@@ -48,6 +49,7 @@ def test_a_peak_outlives_its_checkpoint_and_a_resume(last, exported, recipe_file
     assert run.saved_steps() == [5] and run.read_best()["step"] == 2
     convert(str(run.checkpoint(5) if exported > 2 else run.best), tmp_path / "expected", recipe.target)
     assert_same_draft(run.draft, tmp_path / "expected")
+    assert f"validation | {1.5 if exported == 2 else last:.2f} |" in (run.draft / "README.md").read_text()
     convert(str(run.best), tmp_path / "still", recipe.target)
     assert_same_draft(tmp_path / "still", tmp_path / "peak")
     with pytest.raises(AssertionError):
