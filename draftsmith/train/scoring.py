@@ -81,7 +81,7 @@ class Scorer:
 
         A validation returns, for each tile, the tokens that each round would add to its answer.
         """
-        advances = []
+        advances: list[Tensor] = []
         states, is_finite = _zero_non_finite_samples(micro_batch, states, self.group)
         if self.group.rank == 0:
             totals.tokens += len(micro_batch.pack.tokens)
@@ -99,10 +99,7 @@ class Scorer:
                         self._score_chunk(hidden, tile, chunk, states.final)
                         for chunk, hidden in zip(tile.chunks, hiddens, strict=True)
                     ]
-                    is_accepted = self._add_up(Outcome(*map(torch.cat, zip(*outcomes, strict=True))), totals)
-                    if not torch.is_grad_enabled():
-                        advances.append(is_accepted.sum(-1) + tile.alive[:, 0])
-                    del is_accepted
+                    self._add_up(Outcome(*map(torch.cat, zip(*outcomes, strict=True))), totals, advances)
                     if on_last_backward and number == len(micro_batch.tiles):
                         on_last_backward()
         return advances
@@ -144,17 +141,16 @@ class Scorer:
             torch.autograd.backward(outputs, gradients)
         return Outcome(loss, scores.weights, scores.guesses, expected, labels, alive)
 
-    def _add_up(self, outcome: Outcome, totals: Totals) -> Tensor:
-        """Returns which draft tokens were accepted."""
+    def _add_up(self, outcome: Outcome, totals: Totals, advances: list[Tensor]) -> None:
         totals.loss += (outcome.loss * outcome.weights).sum()
         totals.weight += outcome.weights.sum()
         totals.rounds += outcome.alive[:, 0].sum()
-        if not torch.is_grad_enabled():
-            totals.agreed += ((outcome.expected == outcome.labels) & outcome.alive)[:, 0].sum()
         is_right = (outcome.guesses == self.draft_ids[outcome.expected]) & outcome.alive
         is_accepted = is_right.cumprod(-1)
         totals.accepted += is_accepted.sum(0)
-        return is_accepted
+        if not torch.is_grad_enabled():
+            totals.agreed += ((outcome.expected == outcome.labels) & outcome.alive)[:, 0].sum()
+            advances.append(is_accepted.sum(-1) + outcome.alive[:, 0])
 
     def _teach(self, final: Tensor, is_training: bool) -> tuple[TeacherDistribution | None, Tensor | None]:
         """The target's distribution, and in validation its choices. Rows pruned from the draft's

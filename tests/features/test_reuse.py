@@ -84,11 +84,11 @@ def test_nothing_is_kept_that_is_not_used_twice(run, caplog):
     assert "Keeping" not in caplog.text
     run("train.max_steps=10")  # a resumed run with one epoch left
     assert "Keeping" not in caplog.text
-    assert run("train.max_steps=20") == {1: 24} and "21 of 24 samples" in caplog.text
+    assert run("train.max_steps=20") == {1: 24} and "24 of 24 samples" in caplog.text
 
 
 def test_zero_keeps_nothing(run):
-    assert run("cache.memory_gib=0") == {2: 24}
+    assert run("cache.memory_gib=0") == {2: 21, 3: 3}  # two epochs, and three validations
 
 
 def test_only_a_given_size_needs_shared_memory(run, monkeypatch, caplog):
@@ -98,7 +98,7 @@ def test_only_a_given_size_needs_shared_memory(run, monkeypatch, caplog):
     monkeypatch.setattr(os, "memfd_create", refuse)
     with pytest.raises(UserError, match=r"not implemented.*remove cache\.memory_gib"):
         run("cache.memory_gib=1")
-    assert run() == {2: 24} and "computed again in each epoch" in caplog.text
+    assert run() == {2: 21, 3: 3} and "computed again in each epoch" in caplog.text
 
 
 def test_nothing_is_kept_on_a_full_gpu_or_on_more_nodes_than_epochs(recipe_file):
