@@ -13,15 +13,17 @@ from draftsmith.bench.compare import compare, differences
 from draftsmith.bench.replay import Pass, replay
 from draftsmith.bench.requests import RequestSet
 from draftsmith.bench.servers import Urls
-from draftsmith.bench.summary import Timing, summarise
+from draftsmith.bench.summary import Timing, summarise, tokens_per_s
 from draftsmith.data.template import load_template
-from draftsmith.engines.adapter import python_of
+from draftsmith.engines.adapter import ServingEngine, python_of
 from draftsmith.engines.advice import min_versions, serve_commands, serve_notes, serving_problems
 from draftsmith.engines.client import Expected, Server
 from draftsmith.engines.launch import Launcher
 from draftsmith.engines.probe import check_version, find_engine
 from draftsmith.errors import UserError
 from draftsmith.evaluate.evaluation import WITH_COMMAS, AnswerOptions, Depth
+from draftsmith.evaluate.intervals import MIN_UNITS
+from draftsmith.evaluate.loading import describe_prompts
 from draftsmith.evaluate.prompts import read_prompts
 from draftsmith.evaluate.subject import Subject
 from draftsmith.formats import read_draft, without_copies
@@ -50,6 +52,7 @@ class BenchOptions(AnswerOptions):
     concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], WITH_COMMAS] = (1, 8, 32)
     draft_tokens: Annotated[tuple[Depth, ...], WITH_COMMAS] = ()
     requests: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    passes: Annotated[int, Field(ge=1, le=100)] | None = None
     compare: bool = True
 
     def request_count(self, concurrency: int, prompts: int) -> int:
@@ -61,29 +64,47 @@ class BenchOptions(AnswerOptions):
 def bench(
     subject: Subject, options: BenchOptions, section: EngineSection, logs: Path, urls: Urls | None = None
 ) -> dict[str, Any]:
-    job = _Bench(subject, options)
+    """The first draft's result, with those of the others as its `alternatives`."""
+    if len(drafts := list(dict.fromkeys(subject.drafts))) > 1:
+        if urls:
+            raise UserError(
+                "The server at --url has one draft. Give one --draft, or let bench start the engine."
+            )
+        options = options.model_copy(update={"passes": options.passes or MIN_UNITS})
+    jobs = [_Bench(replace(subject, draft=draft), options) for draft in (subject.draft, *drafts[1:])]
     try:
-        engine = job.use_servers(urls, section.timeout) if urls else job.start_servers(section, logs)
+        engine = jobs[0].use_servers(urls, section.timeout) if urls else _start_servers(jobs, section, logs)
     except UserError as error:  # it may quote an engine's log, which repeats the engine's arguments
         raise UserError(redact(str(error))) from None
-    comparison = job.compare()
-    summary = summarise(job.timings, job.requests, job.template.stop_ids)
-    return {
-        "version": 1,
-        "engine": engine,
-        "target": subject.target.model,
-        "draft": subject.draft or (urls.with_draft if urls else None),
-        "draft_id": job.draft_id,
-        "target_fingerprint": job.fingerprint,
-        "prompts": len(job.requests),
-        "temperature": options.temperature,
-        "runs": summary["runs"],
-        "best": summary["best"],
-        "comparison": comparison,
-        "warnings": [redact(warning) for warning in job.warnings + summary["warnings"]],
-        "serve_commands": job.serve_commands(summary["best"], engine),
-        "serve_notes": serve_notes(job.checkpoint.config, job.info) if job.checkpoint else {},
-    }
+    first, *others = (job.result(engine, urls) for job in jobs)
+    return first | {"alternatives": others}
+
+
+def _start_servers(jobs: list["_Bench"], section: EngineSection, logs: Path) -> str:
+    """Every draft is checked before an engine starts, and timed against the one server without a draft."""
+    check_no_secret_is_masked(section)
+    engine, version = find_engine(section, "--python")
+    flags = [job.flags_by_depth(section, engine, version) for job in jobs]
+    first = jobs[0]
+    workload = first.workload(first.info.max_positions)
+    launcher = Launcher(engine, section, first.subject.target, first.template, workload.longest)
+    with launcher.start(logs / "bench-no-draft") as [server]:
+        first.time_baseline(server, workload)
+    for job in jobs[1:]:
+        job.requests, job.timings = first.requests, list(first.timings)
+    failures = []
+    for number, (job, by_depth) in enumerate(zip(jobs, flags, strict=True), 1):
+        for depth, given in by_depth.items():
+            name = f"bench-{depth}-tokens" if len(jobs) == 1 else f"bench-draft-{number}-{depth}-tokens"
+            try:
+                with launcher.start(logs / name, given) as [server]:
+                    job.time_draft(server, depth, is_compared=depth == max(by_depth))
+            except UserError as error:
+                failures.append(error)
+                job.warnings.append(f"With {count(depth, 'draft token')}: {error}")
+    if all(timing.draft_tokens == 0 for job in jobs for timing in job.timings):
+        raise failures[-1]
+    return engine.key
 
 
 class _Bench:
@@ -107,10 +128,31 @@ class _Bench:
         self.warnings: list[str] = []
         self.compared: tuple[list[GenerationRequest], Pass] | None = None
 
-    def start_servers(self, section: EngineSection, logs: Path) -> str:
+    def result(self, engine: str, urls: Urls | None) -> dict[str, Any]:
+        comparison = self.compare()
+        summary = summarise(self.timings, self.requests, self.template.stop_ids)
+        prompts = describe_prompts(self.subject, self.chats)
+        return {
+            "version": 1,
+            "engine": engine,
+            "target": self.subject.target.model,
+            "draft": self.subject.draft or (urls.with_draft if urls else None),
+            "draft_id": self.draft_id or (urls.with_draft if urls else None),
+            "target_fingerprint": self.fingerprint,
+            **prompts | {"prompt_files": prompts["prompts"], "prompts": len(self.requests)},
+            **self.options.model_dump(include=set(AnswerOptions.model_fields)),
+            "runs": summary["runs"],
+            "best": summary["best"],
+            "comparison": comparison,
+            "warnings": [redact(warning) for warning in self.warnings + summary["warnings"]],
+            "serve_commands": self.serve_commands(summary["best"], engine),
+            "serve_notes": serve_notes(self.checkpoint.config, self.info) if self.checkpoint else {},
+        }
+
+    def flags_by_depth(
+        self, section: EngineSection, engine: ServingEngine, version: str
+    ) -> dict[int, list[str]]:
         assert self.checkpoint and self.subject.draft
-        check_no_secret_is_masked(section)
-        engine, version = find_engine(section, "--python")
         self.checkpoint = without_copies(self.checkpoint, self.subject.target)
         config = self.checkpoint.config
         if problems := serving_problems(config, self.info)[engine.key]:
@@ -127,50 +169,38 @@ class _Bench:
             timed_config = replace(config, depth=depth)
             timed_config.check()
             flags[depth] = engine.draft_flags(draft, timed_config)
-        workload = self._workload(self.info.max_positions)
-        launcher = Launcher(engine, section, self.subject.target, self.template, workload.longest)
-        with launcher.start(logs / "bench-no-draft") as [server]:
-            self._time_baseline(server, workload)
-        failures = {}
-        for depth in depths:
-            try:
-                with launcher.start(logs / f"bench-{depth}-tokens", flags[depth]) as [server]:
-                    self._time_draft(server, depth, is_compared=depth == depths[-1])
-            except UserError as error:
-                failures[depth] = error
-        if all(timing.draft_tokens == 0 for timing in self.timings):
-            raise failures[depths[-1]]
-        self.warnings += [f"With {count(n, 'draft token')}: {error}" for n, error in failures.items()]
-        return engine.key
+        return flags
 
     def use_servers(self, urls: Urls, timeout: float) -> str:
         expected = Expected(self.subject.target.model, self.template, urls.served_model, "--served-model")
         plain, drafting = (Server(url, expected, timeout) for url in (urls.without, urls.with_draft))
         contexts = [server.model.max_model_len for server in (plain, drafting)]
         limit = min([self.info.max_positions, *(size - RESERVED_POSITIONS for size in contexts if size)])
-        self._time_baseline(plain, self._workload(limit))
-        self._time_draft(drafting, None, is_compared=True)
+        self.time_baseline(plain, self.workload(limit))
+        self.time_draft(drafting, None, is_compared=True)
         return drafting.model.owned_by or "unknown"
 
-    def _workload(self, limit: int) -> RequestSet:
+    def workload(self, limit: int) -> RequestSet:
         size = self.options.request_count(self.concurrencies[-1], len(self.chats))
         return RequestSet(self.chats, self.template, size, self.options.max_new_tokens, limit)
 
-    def _time_baseline(self, server: Server, workload: RequestSet) -> None:
+    def time_baseline(self, server: Server, workload: RequestSet) -> None:
         chats = count(len(workload.first_turns), "chat")
         logger.info("Answering %s without the draft, to fix the answers' lengths.", chats)
         self.requests = workload.record(server, self.sampling, self.concurrencies[-1])
         for concurrency in self.concurrencies:
-            timed = self._time(server, concurrency, "no draft")
+            timed, *repeats = self._time(server, concurrency, "no draft")
             if timed.acceptance:
                 raise UserError(f"The server at {server.url} has a draft, so it cannot be the baseline.")
-            self.timings.append(Timing(concurrency, 0, timed))
+            self.timings.append(Timing(concurrency, 0, timed, repeats))
 
-    def _time_draft(self, server: Server, depth: int | None, is_compared: bool) -> None:
+    def time_draft(self, server: Server, depth: int | None, is_compared: bool) -> None:
         for concurrency in self.concurrencies:
-            timed = self._time(server, concurrency, count(depth, "draft token") if depth else "the draft")
+            timed, *repeats = self._time(
+                server, concurrency, count(depth, "draft token") if depth else "the draft"
+            )
             counted = len(timed.acceptance.accepted) if timed.acceptance else None
-            self.timings.append(Timing(concurrency, depth or counted or None, timed))
+            self.timings.append(Timing(concurrency, depth or counted or None, timed, repeats))
         if is_compared and self.options.compare and self.checkpoint:
             requests = _cut(self.requests[:COMPARED_PROMPTS], COMPARED_TOKENS)
             served = replay(
@@ -178,15 +208,13 @@ class _Bench:
             )
             self.compared = (requests, served) if served.acceptance else None
 
-    def _time(self, server: Server, concurrency: int, description: str) -> Pass:
+    def _time(self, server: Server, concurrency: int, description: str) -> list[Pass]:
         settings = concurrency, self.sampling, self.template
         replay(server, _cut(self.requests, WARM_UP_TOKENS), concurrency, *settings)
         size = self.options.request_count(concurrency, len(self.requests))
-        timed = replay(server, self.requests, size, *settings)
-        logger.info(
-            "Concurrency %d, with %s: %.1f tokens/s", concurrency, description, timed.tokens / timed.seconds
-        )
-        return timed
+        passes = [replay(server, self.requests, size, *settings) for _ in range(self.options.passes or 1)]
+        logger.info("Concurrency %d, with %s: %.1f tokens/s", concurrency, description, tokens_per_s(passes))
+        return passes
 
     def compare(self) -> dict[str, Any] | None:
         """After the engines have stopped, when their GPUs are free."""

@@ -11,6 +11,8 @@ from rich.table import Column, Table
 
 from draftsmith.bench.replay import Pass
 from draftsmith.errors import printable
+from draftsmith.evaluate.intervals import rate_ratio_interval
+from draftsmith.report.comparison import Comparison, every_result, on_target, with_margin
 from draftsmith.report.verdict import outcome
 from draftsmith.target.generate import GenerationRequest
 from draftsmith.wording import count
@@ -25,12 +27,21 @@ class Timing:
     concurrency: int
     draft_tokens: int | None  # 0 is no draft, and None a server that does not say
     timed: Pass
+    repeats: Sequence[Pass] = ()  # further passes of the same requests
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [self.timed, *self.repeats]
+
+
+def tokens_per_s(passes: Sequence[Pass]) -> float:
+    return sum(each.tokens for each in passes) / sum(each.seconds for each in passes)
 
 
 def summarise(
     timings: Sequence[Timing], requests: Sequence[GenerationRequest], stop_ids: Collection[int]
 ) -> dict[str, Any]:
-    baselines = {timing.concurrency: timing.timed for timing in timings if timing.draft_tokens == 0}
+    baselines = {timing.concurrency: timing for timing in timings if timing.draft_tokens == 0}
     runs = [_run(timing, baselines[timing.concurrency]) for timing in timings]
     runs.sort(key=lambda run: run["concurrency"])
     best = [
@@ -44,19 +55,24 @@ def summarise(
     }
 
 
-def _run(timing: Timing, baseline: Pass) -> dict[str, Any]:
-    timed, acceptance = timing.timed, timing.timed.acceptance
+def _run(timing: Timing, baseline: Timing) -> dict[str, Any]:
+    timed, acceptance, passes = timing.timed, timing.timed.acceptance, timing.passes
+    pairs = enumerate(zip(passes, baseline.passes, strict=True))
+    counts = [(at, (ours.tokens, ours.seconds, plain.tokens, plain.seconds)) for at, (ours, plain) in pairs]
     return {
         "concurrency": timing.concurrency,
         "draft_tokens": timing.draft_tokens,
         "requests": len(timed.answers),
         "tokens": timed.tokens,
-        "tokens_per_s": timed.tokens / timed.seconds,
-        "ms_per_token": 1000 * timed.waited / timed.tokens,
-        "speedup": (timed.tokens / timed.seconds) / (baseline.tokens / baseline.seconds),
+        "tokens_per_s": tokens_per_s(passes),
+        "ms_per_token": 1000 * sum(each.waited for each in passes) / sum(each.tokens for each in passes),
+        "speedup": tokens_per_s(passes) / tokens_per_s(baseline.passes),
+        "speedup_interval": None if timing is baseline else rate_ratio_interval(counts),
         "acceptance_length": acceptance.length if acceptance else None,
         "acceptance_per_position": acceptance.per_position if acceptance else None,
-        "identical": sum(ours == plain for ours, plain in zip(timed.answers, baseline.answers, strict=True)),
+        "identical": sum(
+            ours == plain for ours, plain in zip(timed.answers, baseline.timed.answers, strict=True)
+        ),
     }
 
 
@@ -70,7 +86,7 @@ def _doubts(
         pairs = zip(timed.answers, itertools.cycle(requests))
         return all(len(answer) == request.max_new_tokens for answer, request in pairs)
 
-    passes = [timing.timed for timing in timings]
+    passes = [each for timing in timings for each in timing.passes]
     past = max(sum(map(past_the_end, timed.answers)) / timed.tokens for timed in passes)
     doubts = []
     if any(timing.draft_tokens != 0 and not timing.timed.acceptance for timing in timings):
@@ -105,6 +121,18 @@ def _implausible_speedups(runs: list[dict[str, Any]]) -> list[str]:
 
 
 def print_result(result: dict[str, Any]) -> None:
+    """Each draft in full, and then side by side with any earlier results."""
+    alternatives = result.get("alternatives", [])
+    for each in (result, *alternatives):
+        if alternatives:
+            print(printable(f"\n{each['draft']}\n"))
+        _print_in_full(each)
+    compared = on_target(every_result(result), result.get("target_fingerprint"))
+    if comparison := Comparison.of_bench(compared):
+        comparison.print(Console(highlight=False))
+
+
+def _print_in_full(result: dict[str, Any]) -> None:
     titles = ("Concurrency", "Draft tokens", "Tokens/s", "ms/token", "Acceptance")
     table = Table(*(Column(title, justify="right") for title in titles), "Speed-up", box=None)
     for run in result["runs"]:
@@ -115,7 +143,10 @@ def print_result(result: dict[str, Any]) -> None:
             f"{run['tokens_per_s']:,.1f}",
             f"{run['ms_per_token']:,.2f}",
             f"{length:.2f}" if length else "",
-            "" if is_baseline else f"{run['speedup']:.2f}x" + REMARKS[outcome(run["speedup"])],
+            ""
+            if is_baseline
+            else with_margin(run["speedup"], run["speedup_interval"], "{:.2f}x")
+            + REMARKS[outcome(run["speedup"])],
         )
     Console(highlight=False).print(table, "")
     for load in result["best"]:

@@ -7,13 +7,16 @@ from typing import Annotated
 import typer
 
 from draftsmith.cli.shared import AsJson, BaseModelOption, Overrides, TrustCode, print_json, read_recipe
-from draftsmith.errors import UserError, printable
+from draftsmith.errors import printable
 
 RunRecipe = Annotated[
     Path | None, typer.Argument(metavar="RECIPE", help="In place of --target, --draft and --prompts.")
 ]
 MeasuredTarget = Annotated[
     str | None, typer.Option(help="Hub id or folder of the target model.  [default: the draft's own]")
+]
+MeasuredDrafts = Annotated[
+    list[str] | None, typer.Option(help="Hub id or folder of a draft. Give several to compare them.")
 ]
 Prompts = Annotated[list[str] | None, typer.Option(help="Prompts or chats. May be given more than once.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Longest answer.  [default: 256]")]
@@ -33,9 +36,7 @@ def evaluate(
     overrides: Overrides = None,
     target: MeasuredTarget = None,
     base_model: BaseModelOption = None,
-    draft: Annotated[
-        list[str] | None, typer.Option(help="Hub id or folder of a draft. Give several to compare them.")
-    ] = None,
+    draft: MeasuredDrafts = None,
     prompts: Prompts = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     max_new_tokens: MaxNewTokens = None,
@@ -106,7 +107,7 @@ def bench(
     overrides: Overrides = None,
     target: MeasuredTarget = None,
     base_model: BaseModelOption = None,
-    draft: Annotated[list[str] | None, typer.Option(help="Hub id or folder of one draft.")] = None,
+    draft: MeasuredDrafts = None,
     prompts: Prompts = None,
     engine: Annotated[
         str | None, typer.Option(help="vllm or sglang.  [default: the recipe's, or the one installed]")
@@ -128,6 +129,9 @@ def bench(
     requests: Annotated[
         int | None, typer.Option(help="Requests in each timed pass.  [default: 32, or 4 x the concurrency]")
     ] = None,
+    passes: Annotated[
+        int | None, typer.Option(help="Timed passes at each load.  [default: 1, or 5 with several drafts]")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -143,11 +147,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time vLLM or SGLang with and without a draft, at several loads."""
-    if draft and len(draft) > 1:
-        raise UserError(
-            f"bench times one --draft, and was given {len(draft)}. Run it once for each, or compare their "
-            "acceptance with `draftsmith eval`, which takes several."
-        )
     loaded = read_recipe(recipe, overrides) if recipe else None
     from draftsmith.bench.servers import choose_servers
     from draftsmith.recipe.yaml_file import section_from_options
@@ -157,6 +156,7 @@ def bench(
     )
     from draftsmith.bench import benchmark, summary
     from draftsmith.evaluate.subject import choose_subject, sampling_of, warn_of_trained_prompts
+    from draftsmith.report.comparison import with_earlier
     from draftsmith.report.page import save_result
     from draftsmith.run_directory import RunDirectory
 
@@ -165,6 +165,7 @@ def bench(
         concurrency=concurrency or None,
         draft_tokens=draft_tokens or None,
         requests=requests,
+        passes=passes,
         max_new_tokens=max_new_tokens,
         compare=compare,
         **sampling_of(loaded, temperature=temperature, top_k=top_k, top_p=top_p),
@@ -185,6 +186,8 @@ def bench(
     run.check_writable("bench")
     warn_of_trained_prompts(subject)
     result = benchmark.bench(subject, options, section, run.logs, urls)
-    show = print_json if as_json else summary.print_result
-    show(result)
+    if as_json:
+        print_json(result)
+    else:
+        summary.print_result(with_earlier(result, run.read_result("bench")))
     print(printable(f"The report is {save_result(run, 'bench', result)}"), file=sys.stderr)

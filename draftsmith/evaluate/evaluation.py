@@ -163,8 +163,8 @@ def print_result(result: dict[str, Any]) -> None:
     console, alternatives = Console(highlight=False), result.get("alternatives", [])
     if not alternatives:
         _print_in_full(result, console)
-    if len(compared := on_target(every_result(result), result.get("target_fingerprint"))) > 1:
-        Comparison.of(compared).print(console)
+    if comparison := Comparison.of_eval(on_target(every_result(result), result.get("target_fingerprint"))):
+        comparison.print(console)
     for each in (result, *alternatives):
         which = f"{each['draft']} at depth {each['depth']}: " if alternatives else ""
         for warning in each["warnings"]:

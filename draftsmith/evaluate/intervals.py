@@ -7,7 +7,7 @@ import numpy as np
 
 from draftsmith.evaluate.breakdown import Trial
 
-MIN_CHATS = 5
+MIN_UNITS = 5  # chats, or the timed passes of `bench`
 # Student's t at 97.5%, as a series in 1 / degrees of freedom. From 4 degrees on it is within 0.001.
 T_SERIES = (1.95996, 2.37227, 2.8225, 2.55585, 1.58953)
 
@@ -35,6 +35,11 @@ def speedup_interval(trials: Sequence[Trial]) -> Interval:
         for each in trials
         if each.plain
     ]
+    return rate_ratio_interval(counts)
+
+
+def rate_ratio_interval(counts: Sequence[Counts]) -> Interval:
+    """Each unit gives its tokens and seconds with the draft, then without."""
     return _jackknife(
         counts, lambda ours, seconds, plain, plain_seconds: ours / seconds * plain_seconds / plain
     )
@@ -50,7 +55,7 @@ def _jackknife(counts: Sequence[Counts], statistic: Callable[..., np.ndarray]) -
     for chat, values in counts:
         by_chat[chat] += values
     rows = np.array([row for row in by_chat.values() if row.any()])
-    if len(rows) < MIN_CHATS:
+    if len(rows) < MIN_UNITS:
         return None
     totals, degrees = rows.sum(0), len(rows) - 1
     with np.errstate(divide="ignore", invalid="ignore"):  # one chat may hold all of a draft's rounds

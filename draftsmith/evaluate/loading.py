@@ -45,7 +45,7 @@ def evaluate_files(
     for (draft, checkpoint), depth in itertools.product(checkpoints.items(), asked):
         decoding_config(checkpoint.config, depth, options, draft)  # refused before the target is loaded
     shared: dict[str, Any] = {"target": target.model, "target_fingerprint": find_fingerprint(target)}
-    shared |= _describe_prompts(subject, chats) | {"dtype": str(info.dtype).removeprefix("torch.")}
+    shared |= describe_prompts(subject, chats) | {"dtype": str(info.dtype).removeprefix("torch.")}
     results: list[dict[str, Any]] = []
     first_trials: list[Trial] = []
     with _explaining_out_of_memory():
@@ -69,7 +69,7 @@ def evaluate_files(
     return results[0] | {"alternatives": results[1:]}
 
 
-def _describe_prompts(subject: Subject, chats: Sequence[Prompt]) -> dict[str, Any]:
+def describe_prompts(subject: Subject, chats: Sequence[Prompt]) -> dict[str, Any]:
     changes = [str(subject.chat_template)] if subject.chat_template else []
     changes += [f"{key}={value}" for key, value in sorted((subject.template_options or {}).items())]
     template = ", ".join(changes) or "the target's"

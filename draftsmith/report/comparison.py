@@ -1,4 +1,4 @@
-"""Results of `eval` side by side: those of one command, and the earlier ones that they do not replace."""
+"""Results side by side: those of one command, and the earlier ones that they do not replace."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,15 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from draftsmith.errors import printable
+from draftsmith.report.verdict import loads
 from draftsmith.wording import describe_sampling
 
 Result = dict[str, Any]
 
 MAX_EARLIER = 40
-# A result replaces an earlier one that agrees with it in these, and in its depth.
+# A result replaces an earlier one that agrees with it in these, and in its depth or engine.
 MEASURED_ON = ("draft_id", "target_fingerprint", "prompts_id", "dtype", "max_new_tokens", "min_confidence")
 SAMPLING = ("temperature", "top_k", "top_p", "sample_drafts", "seed")
-ROW_TITLES = ("Draft", "Depth")
+ROW_TITLES = ("Draft", "Depth", "Draft tokens")
 UNREMARKABLE = ("0.0", "the target's")  # of a cut-off and a template
 
 
@@ -53,7 +54,11 @@ def with_earlier(result: Result, stored: Result | None) -> Result:
 
 
 def _conditions(result: Result) -> list[Any]:
-    return [len(result["acceptance_per_position"]), *map(result.get, MEASURED_ON + SAMPLING)]
+    return [
+        len(result.get("acceptance_per_position", [])),
+        result.get("engine"),
+        *map(result.get, MEASURED_ON + SAMPLING),
+    ]
 
 
 def is_outdated(result: Result, draft: str, draft_id: str | None) -> bool:
@@ -81,10 +86,47 @@ class Comparison:
     notes: list[str]
 
     @classmethod
-    def of(cls, results: Sequence[Result]) -> "Comparison":
-        conditions, figures = (_columns([cells(each) for each in results]) for cells in (_labels, _figures))
+    def of_eval(cls, results: Sequence[Result]) -> "Comparison | None":
+        if len(results) < 2:
+            return None
+        figures = _columns([_figures(each) for each in results])
         if "difference" in results[0]:  # the result that it differs from is no longer shown
             del figures["Against the first"]
+        needs = (
+            ""
+            if all(each.get("acceptance_interval") for each in results)
+            else ", which needs five chats or more"
+        )
+        notes = [f"± gives a 95% confidence interval{needs}."]
+        if "Against the first" in figures:
+            notes.append("A difference from the first row that is smaller than its ± may be chance.")
+        if "Speed-up" in figures:
+            notes.append("The speed-up is that of transformers, one prompt at a time.")
+        return cls._of([_labels(each) for each in results], figures, notes)
+
+    @classmethod
+    def of_bench(cls, results: Sequence[Result]) -> "Comparison | None":
+        """A row for each result's best run at each concurrency."""
+        if sum(bool(loads(each)) for each in results) < 2:
+            return None
+        rows = sorted(
+            ((each, load.best) for each in results for load in loads(each)),
+            key=lambda row: row[1]["concurrency"],
+        )
+        needs = (
+            "" if all(run.get("speedup_interval") for _, run in rows) else ", which needs --passes 5 or more"
+        )
+        notes = [f"Each row is a draft's fastest run. ± gives a 95% confidence interval{needs}."]
+        return cls._of(
+            [_bench_labels(*row) for row in rows], _columns([_figures(run) for _, run in rows]), notes
+        )
+
+    @classmethod
+    def _of(
+        cls, labels: list[dict[str, Any]], figures: dict[str, list[str]], notes: list[str]
+    ) -> "Comparison":
+        """A condition that all rows share is said once, in a note."""
+        conditions = _columns(labels)
         values = {title: set(cells) - {""} for title, cells in conditions.items()}
         shown = {
             title: cells for title, cells in conditions.items() if len(values[title]) > 1 or title == "Draft"
@@ -94,14 +136,7 @@ class Comparison:
             for title, cells in conditions.items()
             if len(set(cells)) == 1 and title not in shown and cells[0] not in UNREMARKABLE
         ]
-        notes = [f"In every row, {'; '.join(shared)}."] if shared else []
-        if all(each.get("acceptance_interval") for each in results):
-            notes.append("± gives a 95% confidence interval.")
-        else:
-            notes.append("± gives a 95% confidence interval, which needs five chats or more.")
-        if "Against the first" in figures:
-            notes.append("A difference from the first row that is smaller than its ± may be chance.")
-        return cls(shown, figures, notes)
+        return cls(shown, figures, [f"In every row, {'; '.join(shared)}.", *notes] if shared else notes)
 
     def print(self, console: Console) -> None:
         """A terminal is narrow, so rows that share their other conditions get a table under those."""
@@ -109,9 +144,8 @@ class Comparison:
         others = {title: cells for title, cells in self.conditions.items() if title not in ROW_TITLES}
         groups = defaultdict(list)
         for row in range(len(columns["Draft"])):
-            groups[
-                "; ".join(f"{title}: {cells[row]}" for title, cells in others.items() if cells[row])
-            ].append(row)
+            heading = "; ".join(f"{title}: {cells[row]}" for title, cells in others.items() if cells[row])
+            groups[heading].append(row)
         for heading, rows in groups.items():
             figures = {
                 title: cells for title, cells in self.figures.items() if any(cells[row] for row in rows)
@@ -133,14 +167,13 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
 
 
 def _labels(result: Result) -> dict[str, Any]:
-    sources = ", ".join(Path(source).name for source in result.get("prompts", []))
     return {
         "Draft": result["draft"],
         "Depth": len(result["acceptance_per_position"]),
         "Sampling": describe_sampling(result),
         "Seed": result.get("seed") if result["temperature"] else None,
         "Min confidence": result.get("min_confidence"),
-        "Prompts": sources or None,
+        "Prompts": _file_names(result.get("prompts", [])),
         "Template": result.get("template"),
         "Answers": result["answers"],
         "Max new tokens": result.get("max_new_tokens"),
@@ -148,9 +181,26 @@ def _labels(result: Result) -> dict[str, Any]:
     }
 
 
+def _bench_labels(result: Result, run: Result) -> dict[str, Any]:
+    return {
+        "Concurrency": run["concurrency"],
+        "Draft": result["draft"],
+        "Draft tokens": run["draft_tokens"],
+        "Engine": result["engine"],
+        "Sampling": describe_sampling(result) if "temperature" in result else None,
+        "Prompts": _file_names(result.get("prompt_files", [])),
+        "Template": result.get("template"),
+        "Max new tokens": result.get("max_new_tokens"),
+    }
+
+
+def _file_names(sources: list[str]) -> str:
+    return ", ".join(Path(source).name for source in sources)
+
+
 def _figures(result: Result) -> dict[str, Any]:
     def cell(key: str, interval: str, form: str) -> str | None:
-        return with_margin(result[key], result.get(interval), form) if key in result else None
+        return with_margin(result[key], result.get(interval), form) if result.get(key) is not None else None
 
     return {
         "Acceptance length": cell("acceptance_length", "acceptance_interval", "{:.2f}"),

@@ -43,9 +43,8 @@ def save_result(run: RunDirectory, name: str, result: dict[str, Any]) -> Path:
             "target_fingerprint": result.get("target_fingerprint") or find_fingerprint(result["target"]),
             "saved_at": datetime.now(UTC).isoformat(timespec="microseconds"),
         }
-        if name == "eval":
-            ids = {key: stamp[key] for key in ("draft_id", "target_fingerprint")}
-            result = with_earlier(result | ids, run.read_result(name))
+        ids = {key: stamp[key] for key in ("draft_id", "target_fingerprint")}
+        result = with_earlier(result | ids, run.read_result(name))
         write_whole(run.results[name], json.dumps(result | {"draftsmith": stamp}, indent=2).encode())
     return write_report(run)
 
@@ -92,11 +91,13 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         fingerprint = newest["draftsmith"].get("target_fingerprint")
     else:
         target, draft, draft_id, fingerprint = "MODEL", "DRAFT", None, None
-    compared = on_target(every_result(stored.get("eval")), fingerprint)
-    compared = [result for result in compared if not is_outdated(result, draft, draft_id)]
-    own = [result for result in compared if result["draft_id"] in (draft_id, draft)]
-    if own:
-        stored["eval"] = own[0]
+    compared, own = {}, {}
+    for name in RESULTS:
+        results = on_target(every_result(stored.get(name)), fingerprint)
+        compared[name] = [result for result in results if not is_outdated(result, draft, draft_id)]
+        own[name] = [result for result in compared[name] if result["draft_id"] in (draft_id, draft)]
+        if own[name]:
+            stored[name] = own[name][0]
     # Version 1 of a result has no fingerprint, and knows a draft on the Hub by its id alone.
     other_draft, other_target = set(), set()
     for name, result in stored.items():
@@ -119,9 +120,10 @@ def _gather(run: RunDirectory, serve_commands: dict[str, str] | None) -> dict[st
         "recipe": recipe,
         "history": read_history(run) if recipe else None,
         "evaluation": current.get("eval"),
-        "comparison": Comparison.of(compared) if len(compared) > 1 else None,
+        "eval_comparison": Comparison.of_eval(compared["eval"]),
+        "bench_comparison": Comparison.of_bench(compared["bench"]),
         # The card is published, so it says nothing of the user's other prompts.
-        "for_card": [result for result in own if result.get("is_held_out") and not result["min_confidence"]],
+        "for_card": [each for each in own["eval"] if each.get("is_held_out") and not each["min_confidence"]],
         "bench": bench,
         "loads": loads,
         "verdict": verdict.verdict(loads),

@@ -93,6 +93,15 @@ def test_a_gain_within_the_noise_is_not_recommended(capsys):
     assert "1.01x with 1 draft token (no clear gain)." in printed and "Serve it" not in printed
 
 
+def test_repeated_passes_give_the_speed_up_an_interval():
+    plain = [Pass([[1]], seconds, seconds, None) for seconds in (1.8, 1.9, 2.0, 2.1, 2.2)]
+    drafted = Pass([[1]], 1, 1, None)
+    timings = [summary.Timing(1, 0, plain[0], plain[1:]), summary.Timing(1, 2, drafted, [drafted] * 4)]
+    without, run = summary.summarise(timings, [GenerationRequest([1], 1)], {2})["runs"]
+    assert (without["ms_per_token"], run["speedup"]) == pytest.approx((2000, 2))
+    assert run["speedup_interval"] == pytest.approx([1.804, 2.196], abs=1e-3)  # 2 ± 2.776 * 0.158 / √5
+
+
 def test_unequal_work_is_flagged():
     timing = summary.Timing(2, 0, Pass([[1, 2, 1, 1]], 1, 1, None))
     warnings = " ".join(summary.summarise([timing], [GenerationRequest([1], 5)], {2})["warnings"])
@@ -151,7 +160,7 @@ def test_options_win_over_the_recipe_and_another_engine_leaves_its_flags_behind(
         ("bench --target t", "Give a recipe, or --draft and --prompts"),
         ("eval", "Give a recipe, or --draft and --prompts"),
         ("eval --depth 3,0", "--depth: .* greater than or equal to 1"),
-        ("bench --draft a --draft b", "bench times one --draft, and was given 2"),
+        ("bench --passes 0", "--passes: .* greater than or equal to 1"),
         ("bench --url u", "Give both"),
         ("bench --url u --baseline-url v --draft-tokens 2", "no engine is started"),
         ("bench --engine tgi", "vllm or sglang"),

@@ -3,16 +3,21 @@
 import json
 import shutil
 import sys
+from contextlib import contextmanager
 
 import pytest
 
 from draftsmith.cli import main
+from draftsmith.engines.client import Expected, Server
+from draftsmith.engines.launch import Launcher
+from draftsmith.errors import UserError
 from draftsmith.formats import write_draft
 from draftsmith.recipe.schema import TargetSection
 from draftsmith.target.info import read_target
 from tests.bench.test_bench import run_json
 from tests.bench.test_launch import script
 from tests.formats.drafts import make_config, make_teacher, make_tensors
+from tests.report.pages import Page
 
 
 @pytest.fixture
@@ -55,6 +60,42 @@ def test_an_engine_that_cannot_draft_for_the_target_is_not_started(bench, tmp_pa
     with pytest.raises(SystemExit, match="vLLM cannot serve DSpark on MixtralForCausalLM"):
         main([*bench, python_with_vllm(tmp_path, "0.36.0")])
     assert not (tmp_path / "out/logs").exists()
+
+
+def test_several_drafts_share_a_baseline_and_one_that_fails_costs_only_itself(
+    bench, serve, tmp_path, monkeypatch, capsys
+):
+    target = read_target(TargetSection(model=str(tmp_path / "target")))
+    for name, algorithm in (("failing", "dflash"), ("third", "eagle3")):
+        config = make_config(algorithm, target)
+        write_draft(tmp_path / name, config, make_tensors(config, make_teacher(target)), target)
+    started = []
+
+    @contextmanager
+    def start(launcher, log, flags=()):
+        if f"{tmp_path}/failing" in " ".join(flags):
+            raise UserError("It ended with status 1.")
+        started.append((" ".join(flags), server := serve(folder=target.name)))
+        yield [Server(server.url, Expected(target.name, launcher.template), 10)]
+
+    monkeypatch.setattr(Launcher, "start", start)
+    others = [f"--draft={tmp_path / name}" for name in ("failing", "third")]
+    small = [python_with_vllm(tmp_path, "0.36.0"), "--concurrency=1", "--requests=1", "--max-new-tokens=2"]
+    result = run_json(capsys, *bench, *others, *small, "--draft-tokens=2")[0]
+    failed, third = result["alternatives"]
+    (no_flags, _), (first_flags, server), (third_flags, _) = started
+    assert not no_flags and f"{tmp_path}/draft" in first_flags and f"{tmp_path}/third" in third_flags
+    assert len(server.asked) == 1 + 5 + 1  # the warm-up, the passes, and the answer that is compared
+    assert [result["runs"][0]] == failed["runs"] == third["runs"][:1] and "status 1" in failed["warnings"][0]
+
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*bench, *small, "--draft-tokens=2", "--temperature=0.7"])
+    assert "Sampling: temperature 0.7" in capsys.readouterr().out
+    shown = Page(tmp_path / "out/report.html")["serving-comparison"]
+    assert f"{tmp_path}/third greedy {third['runs'][1]['speedup']:.2f}× ± " in shown
+    assert f"{tmp_path}/draft temperature 0.7" in shown and f"{tmp_path}/failing" not in shown
+    with pytest.raises(SystemExit, match="Give one --draft"):
+        main([*bench, *others, "--url", server.url, "--baseline-url", server.url])
 
 
 def test_a_token_in_the_engines_arguments_is_not_repeated(bench, tmp_path, capsys):
