@@ -78,7 +78,9 @@ def test_the_card_gains_the_held_out_acceptance_and_still_follows_the_run(recipe
     for fact in ("Random weights", "The target's answers, temperature 0.5", f"validation | {validated:.2f}"):
         assert f"{fact} |" in exported
     others = write_chats(recipe_file.with_name("others.jsonl"), 1, seed=1)
-    assert run_json(capsys, "eval", "--draft", draft, "--prompts", others, *SHORT)[0]["answers"] == 1
+    given = ["--prompts", others, "--out", draft.parent, *SHORT]
+    for each in (draft, RunDirectory(draft.parent).checkpoint(1)):  # neither needs --target
+        assert run_json(capsys, "eval", "--draft", each, *given)[0]["answers"] == 1
     assert card.read_text() == exported
     length = run_json(capsys, "eval", recipe_file, *SHORT)[0]["acceptance_length"]
     assert f"| greedy | 3 | 3 | {length:.2f}" in card.read_text()
