@@ -39,7 +39,7 @@ test: $(BIN)/draftsmith
 
 test-engines: $(BIN)/draftsmith
 	bash tests/engines/build-envs.sh
-	$(BIN)/pytest -m engines
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m engines
 
 test-versions: $(BIN)/draftsmith
 	bash tests/engines/build-envs.sh oldest newest
