@@ -21,7 +21,7 @@ from draftsmith.engines import advice
 from draftsmith.engines.registry import SERVING_ENGINES
 from draftsmith.engines.vllm import targets as vllm
 from draftsmith.errors import UserError
-from draftsmith.evaluate import evaluation
+from draftsmith.evaluate import evaluation, loading
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.subject import Subject
 from draftsmith.features.mooncake.reference import shallow_states
@@ -100,7 +100,7 @@ def try_target(model_type, folder, **changes):
     capture(recipe)
     draft = train(recipe.changed("engine", backend="cache"))
     trials, run_trials = [], evaluation.run_trials
-    with patch.object(evaluation, "run_trials", lambda *parts: trials.extend(run_trials(*parts)) or trials):
+    with patch.object(loading, "run_trials", lambda *parts: trials.extend(run_trials(*parts)) or trials):
         options = evaluation.EvalOptions(max_new_tokens=6, baseline=False)
         evaluate_files(Subject(recipe.target, str(draft), [chats]), options)
     prompt = tiny.make_tokenizer().apply_chat_template(question["messages"], add_generation_prompt=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftsmith.evaluate import evaluation as evaluation
+from draftsmith.evaluate import evaluation, loading
 from draftsmith.evaluate.loading import evaluate_files
 from draftsmith.evaluate.subject import Subject
 from draftsmith.recipe.schema import Recipe, TargetSection
@@ -51,7 +51,7 @@ def test_a_learnt_answer_is_accepted_whole_and_any_answer_is_that_of_transformer
     assert metrics_of(recipe.output_dir)[0]["validation"]["target_agreement"] == 1
 
     trials, run_trials = [], evaluation.run_trials
-    monkeypatch.setattr(evaluation, "run_trials", lambda *parts: trials.extend(run_trials(*parts)) or trials)
+    monkeypatch.setattr(loading, "run_trials", lambda *parts: trials.extend(run_trials(*parts)) or trials)
     prompts = write_lines(tmp_path / "prompts.jsonl", [learnt, unseen])
     options = evaluation.EvalOptions(max_new_tokens=ANSWER_TOKENS, baseline=False)
     evaluate_files(Subject(recipe.target, str(draft), [prompts]), options)

@@ -40,6 +40,7 @@ from draftsmith.wording import count
 logger = logging.getLogger(__name__)
 
 MEMORY, DISK, NOT_KEPT = 0, 1, 2
+FAILURE_BYTES = 4096
 
 
 class TiersUnavailable(UserError):
@@ -109,7 +110,9 @@ class Tiers:
             budget, min_free = reuse.budget(free), reuse.min_free(free)
         sizes, name = self._place(int(min(budget, sys.maxsize))), f"draftsmith-{secrets.token_hex(8)}"
         check_host_memory(sizes[MEMORY], "Keeping hidden states", "Keep fewer.")
-        for tier, size in enumerate([*sizes, len(self.forest.own) + 1, 4 * len(self.forest.own)]):
+        for tier, size in enumerate(
+            [*sizes, len(self.forest.own) + 1 + FAILURE_BYTES, 4 * len(self.forest.own)]
+        ):
             if tier == DISK and size:
                 self._descriptors.append(self._reserve_disk(size))
             else:
@@ -137,7 +140,19 @@ class Tiers:
         self.sizes, self._min_free = self._place(offer["memory_bytes"]), offer["min_free"]
         *self.memory, flags, written = map(_map, offer["paths"])
         self._written = written.numpy().view(np.int32)  # a record's first rows may come with a borrower
-        self.is_filled, self.has_failed = np.split(flags.numpy().view(bool), [len(self.forest.own)])
+        self.is_filled, self.has_failed = np.split(flags[:-FAILURE_BYTES].numpy().view(bool), [-1])
+        self._failure = flags[-FAILURE_BYTES:].numpy()
+
+    def note_failure(self, error: Exception) -> None:
+        """With its message, since torchrun may end this rank before it has printed that."""
+        if not self.has_failed[0]:
+            message = np.frombuffer((str(error) or repr(error)).encode(errors="replace"), np.uint8)
+            self._failure[: len(message)] = message[:FAILURE_BYTES]
+            self.has_failed[0] = True
+
+    @property
+    def failure(self) -> str:
+        return self._failure.tobytes().rstrip(b"\0").decode(errors="replace")
 
     def describe(self) -> str:
         share = f"{(self.tier != NOT_KEPT).sum():,} of {count(len(self.forest.own), 'sample')}"
@@ -200,8 +215,8 @@ class TieredSource:
         """A rank that has failed fills nothing more, so the others must not wait for it."""
         try:
             return wait()
-        except Exception:
-            self.tiers.has_failed[0] = True
+        except Exception as error:
+            self.tiers.note_failure(error)
             raise
 
     def _request(self, request: StatesRequest) -> Callable[[], HiddenStates]:
@@ -242,7 +257,7 @@ class TieredSource:
         tiers, samples = self.tiers, request.pack.samples
         self.rank_store.poll(lambda: tiers.is_filled[samples].all() or tiers.has_failed[0])
         if not tiers.is_filled[samples].all():
-            raise UserError("Another rank of this node could not capture hidden states. Its error says why.")
+            raise UserError(f"Another rank of this node could not capture hidden states: {tiers.failure}")
         return self.tiers.read(request, self.device)
 
     def close(self) -> None:
