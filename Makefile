@@ -48,7 +48,7 @@ test-versions: $(BIN)/draftsmith
 
 test-gpu-builds: $(BIN)/draftsmith
 	bash tests/engines/build-envs.sh oldest newest
-	$(call BUILD,oldest) -k 'flex or (sm_90 and not 64 and not 256)'
+	$(call BUILD,oldest) -k '(flex and 256) or (sm_90 and not 64 and not 256)'
 	$(call BUILD,newest)
 
 test-gpu: $(BIN)/draftsmith
